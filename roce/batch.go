@@ -1,0 +1,116 @@
+package roce
+
+// Train is packets that cross the socket interface as one UDP datagram: all
+// Segment bytes long, but for the last, which may be shorter. On the wire each
+// is a datagram of its own.
+type Train struct {
+	Path    Path
+	Data    []byte
+	Segment int
+}
+
+// Packets returns how many packets t holds.
+func (t *Train) Packets() int {
+	if t.Segment <= 0 || t.Segment >= len(t.Data) {
+		return 1
+	}
+	return (len(t.Data) + t.Segment - 1) / t.Segment
+}
+
+// What every kernel with UDP segmentation accepts in one send.
+const (
+	maxTrainPackets = 64
+	maxTrainLen     = 65507
+)
+
+// Batch collects packets for one system call, as trains. Its ICRCs are true if
+// each train is sent as one datagram from an unconnected socket that forbids
+// fragmentation, for then a packet's IPv4 ID is its place in the train.
+type Batch struct {
+	buf       []byte
+	trains    []Train
+	sent      int // trains discarded from the front
+	maxTrains int
+	segmented bool
+
+	// Of the last train.
+	packets int
+	open    bool // another packet may join
+	outer   outer
+}
+
+// NewBatch returns a batch with room for so many bytes and trains.
+func NewBatch(bytes, trains int) *Batch {
+	return &Batch{
+		buf:       make([]byte, 0, max(bytes, maxPacketLen)),
+		trains:    make([]Train, 0, trains),
+		maxTrains: trains,
+		segmented: true,
+	}
+}
+
+// Add encodes p for path. It reports false, and does nothing, if b is full.
+func (b *Batch) Add(path *Path, p *Packet) bool {
+	n, start := p.Len(), len(b.buf)
+	if start+n > cap(b.buf) {
+		return false
+	}
+	if !b.joins(path, n) {
+		if len(b.trains) >= b.maxTrains {
+			return false
+		}
+		b.trains = append(b.trains, Train{Path: *path, Data: b.buf[start:start], Segment: n})
+		b.packets, b.outer.len = 0, 0
+	}
+	if b.outer.len != n {
+		b.outer = newOuter(path, n)
+	}
+	b.buf = b.buf[:start+n]
+	p.encode(b.buf[start : start+n-icrcLen])
+	b.outer.seal(b.buf[start:], uint8(b.packets))
+
+	t := &b.trains[len(b.trains)-1]
+	t.Data = t.Data[:len(t.Data)+n]
+	b.packets++
+	b.open = b.segmented && n == t.Segment && b.packets < maxTrainPackets
+	return true
+}
+
+func (b *Batch) joins(path *Path, n int) bool {
+	if !b.open {
+		return false
+	}
+	t := &b.trains[len(b.trains)-1]
+	return n <= t.Segment && len(t.Data)+n <= maxTrainLen && t.Path == *path
+}
+
+// Trains returns what is still to be sent. It is valid until b changes.
+func (b *Batch) Trains() []Train { return b.trains[b.sent:] }
+
+// Discard removes the first n of [Batch.Trains]. Their room is free again once
+// all are gone.
+func (b *Batch) Discard(n int) {
+	if b.sent += n; b.sent >= len(b.trains) {
+		b.Reset()
+	}
+}
+
+// Reset empties b.
+func (b *Batch) Reset() {
+	b.buf, b.trains, b.sent, b.open = b.buf[:0], b.trains[:0], 0, false
+}
+
+// Unsegment makes every packet a train of its own, those already added and all
+// later ones, for a kernel or device that refuses UDP segmentation.
+func (b *Batch) Unsegment() {
+	singles := make([]Train, 0, b.maxTrains)
+	for _, t := range b.Trains() {
+		for rest := t.Data; len(rest) > 0; {
+			n := min(t.Segment, len(rest))
+			newOuter(&t.Path, n).seal(rest[:n], 0)
+			singles = append(singles, Train{Path: t.Path, Data: rest[:n], Segment: n})
+			rest = rest[n:]
+		}
+	}
+	b.trains, b.sent, b.segmented, b.open = singles, 0, false, false
+}

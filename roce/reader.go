@@ -1,0 +1,95 @@
+package roce
+
+import "encoding/binary"
+
+// Reader takes a received train apart, checking each packet's ICRC:
+//
+//	for r.Reset(train); r.More(); {
+//		err := r.Next(&packet)
+//	}
+type Reader struct {
+	train *Train
+	rest  []byte
+	left  int
+	outer outer
+	guess uint8
+
+	// Of the packet last read.
+	id  uint16
+	len int
+}
+
+// Reset starts on t. A Segment of zero means that t is a single packet.
+func (r *Reader) Reset(t *Train) {
+	*r = Reader{train: t, rest: t.Data, left: t.Packets()}
+}
+
+// More reports whether another packet follows.
+func (r *Reader) More() bool { return r.left > 0 }
+
+// Next reads a packet into p, whose slices then point into the train. An error
+// concerns that packet alone.
+func (r *Reader) Next(p *Packet) error {
+	n := len(r.rest)
+	if r.left--; r.left > 0 {
+		n = r.train.Segment
+	}
+	b := r.rest[:n]
+	r.rest, r.len = r.rest[n:], n
+	if n < bthLen+icrcLen || n > maxPacketLen || n%4 != 0 {
+		return ErrLength
+	}
+	if r.outer.len != n {
+		r.outer = newOuter(&r.train.Path, n)
+	}
+	id, ok := r.outer.verify(b, r.guess)
+	if !ok {
+		return ErrICRC
+	}
+	r.id, r.guess = id, uint8(id+1)
+	return p.decode(b[:n-icrcLen])
+}
+
+// Batched reports whether the last packet has an IPv4 ID that a [Batch] can
+// give. Solving for an arbitrary ID leaves the ICRC 16 bits of checking; a
+// receiver that knows its peer to use a Batch keeps 26 by requiring this.
+func (r *Reader) Batched() bool { return r.id < maxTrainPackets }
+
+// GRH is the global route header that a UD completion reports: the packet's
+// IPv6 header, or 20 zero bytes and its IPv4 header.
+type GRH [40]byte
+
+// GRH returns the last packet's GRH. A socket does not show the flow label,
+// which is left zero.
+func (r *Reader) GRH() GRH {
+	var g GRH
+	be, p := binary.BigEndian, &r.train.Path
+	if !p.Src.Is4() {
+		putIPHeader(g[:], p, r.len)
+		be.PutUint32(g[:], 6<<28|uint32(p.Class)<<20)
+		g[7] = p.HopLimit
+		return g
+	}
+	ip := g[len(g)-ipv4Len:]
+	putIPHeader(ip, p, r.len)
+	ip[1], ip[8], ip[10], ip[11] = byte(p.Class), p.HopLimit, 0, 0
+	be.PutUint16(ip[4:], r.id)
+	var sum uint32
+	for i := 0; i < ipv4Len; i += 2 {
+		sum += uint32(be.Uint16(ip[i:]))
+	}
+	sum = sum>>16 + sum&0xffff
+	be.PutUint16(ip[10:], ^uint16(sum+sum>>16))
+	return g
+}
+
+// Addresses returns the packet's source and destination.
+func (g *GRH) Addresses() (src, dst GID) {
+	if g[0]>>4 == 6 {
+		return GID(g[8:24]), GID(g[24:40])
+	}
+	src[10], src[11], dst[10], dst[11] = 0xff, 0xff, 0xff, 0xff
+	copy(src[12:], g[32:36])
+	copy(dst[12:], g[36:40])
+	return src, dst
+}
