@@ -1,0 +1,81 @@
+package lab
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// BinaryVariable names the environment variable that holds the path of the
+// ipoibd to test. Without it, the lab builds the checkout.
+const BinaryVariable = "IPOIBD_BINARY"
+
+var (
+	plainBinary = sync.OnceValues(func() (string, error) {
+		if path := os.Getenv(BinaryVariable); path != "" {
+			return filepath.Abs(path)
+		}
+		path, err := build("ipoibd", "CGO_ENABLED=0")
+		if err != nil {
+			return "", err
+		}
+		return path, os.Setenv(BinaryVariable, path) // For the process that Isolate starts.
+	})
+	raceBinary = sync.OnceValues(func() (string, error) {
+		return build("ipoibd-race", "CGO_ENABLED=1", "-race")
+	})
+)
+
+// Build builds ipoibd, once in a run, and returns its path. Call it before
+// Isolate, while modules can still be fetched.
+func Build() (string, error) { return plainBinary() }
+
+// Binary is Build for a test.
+func Binary(t T) string {
+	t.Helper()
+	path, err := Build()
+	must(t, err, "building ipoibd")
+	return path
+}
+
+// RaceBinary returns the path of an ipoibd built with the race detector.
+func RaceBinary(t T) string {
+	t.Helper()
+	path, err := raceBinary()
+	must(t, err, "building ipoibd with the race detector")
+	return path
+}
+
+// build writes to a fixed place, where go build finds a fresh binary and keeps it.
+func build(name, env string, flags ...string) (string, error) {
+	module, err := exec.Command("go", "env", "GOMOD").Output()
+	if err != nil {
+		return "", fmt.Errorf("finding the checkout: %w", err)
+	}
+	root := filepath.Dir(strings.TrimSpace(string(module)))
+	dir := filepath.Join(root, ".cache", "lab")
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return "", err
+	}
+	lock, err := os.Open(dir) // Test packages run side by side.
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
+		return "", err
+	}
+	path := filepath.Join(dir, name)
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path)
+	cmd.Args = append(append(cmd.Args, flags...), "./cmd/ipoibd")
+	cmd.Dir, cmd.Env = root, append(os.Environ(), env)
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("%w\n%s", err, out)
+	}
+	return path, nil
+}

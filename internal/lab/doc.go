@@ -1,0 +1,19 @@
+// Package lab builds small networks for tests and benchmarks: hosts in network
+// namespaces, the cables and switches between them, faults on those cables,
+// and real ipoibd processes on the hosts.
+//
+//	a, b := lab.Pair(t, lab.Link{MTU: 9000})
+//	lab.Mesh([]*lab.Host{a, b}, "--connections", "4")
+//	if err := a.Ping(b.Overlay4, 65520); err != nil {
+//		t.Fatal(err)
+//	}
+//
+// No host has a route out of the lab. The namespaces have no names and live
+// only as long as a descriptor holds them, and every child is killed with its
+// parent, so even a test that is itself killed leaves nothing behind.
+//
+// A step that only sets the scene fails the test when it goes wrong. A step
+// whose outcome a test may want to judge returns an error.
+//
+// The package sees the product only from outside, and imports none of it.
+package lab
