@@ -1,0 +1,18 @@
+// Package rc is one RoCEv2 reliable connection: segmentation, acknowledgement,
+// loss repair, congestion control, and the queue of messages waiting for all that.
+//
+// Toward any peer a [QP] speaks standard RC, with go-back-N and DCQCN. When both
+// ends have agreed on [Config.Selective], it also keeps packets that arrive out
+// of order and resends only those that were lost.
+//
+// The package does no I/O, starts no goroutine, takes no lock, reads no clock,
+// and imports only roce. Its caller drives each QP:
+//
+//	qp.Receive(now, packet, ce)      // for each packet, then qp.Next until nil
+//	qp.Send(now, message)            // for each message
+//	qp.Advance(now)                  // once qp.Deadline has passed
+//	qp.Transmit(now, batch, quantum) // after any of these, until it reports false
+//
+// While the device below is blocked, the caller simply does not call Transmit.
+// Nothing is allocated per packet once the queues have grown to fit the load.
+package rc
