@@ -1,0 +1,272 @@
+package underlay
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/roce"
+)
+
+const (
+	// DefaultBuffer is the receive buffer asked for, in bytes.
+	DefaultBuffer = 8 << 20
+	// sendBuffer bounds what waits in the kernel for a paused or slow device.
+	sendBuffer = 2 << 20
+
+	// RoCEv2 source ports come from the dynamic range.
+	firstSourcePort = 0xc000
+	sourcePorts     = 0x4000
+)
+
+// Options are the settings of an [Endpoint]. Only Port is required.
+type Options struct {
+	Port     uint16
+	Workers  int // receive sockets
+	Lanes    int // source ports
+	Priority int // SO_PRIORITY, if not zero
+	Buffer   int // receive buffer of each socket, if not DefaultBuffer
+}
+
+// An Endpoint is the sockets of one GID. Any number of goroutines may send and
+// receive through it, but not while it joins or leaves a group, or closes.
+type Endpoint struct {
+	address Address
+	local   roce.Path
+	options Options
+	buffer  int
+
+	unicast []*Socket // by worker
+	groups  []*Socket
+	lanes   []*lane
+	dropped uint64 // by sockets now closed
+}
+
+// A lane is a socket that only sends, from its own source port.
+type lane struct {
+	fd   int
+	port uint16
+
+	// On IPv4 a packet's own TOS overrides the socket's priority. A lane that
+	// has a priority therefore sets the TOS on the socket, under mu.
+	priority int
+	mu       sync.Mutex
+	class    roce.TrafficClass
+}
+
+// Open binds the sockets of GID table entry index. If the port is taken, the
+// error wraps [unix.EADDRINUSE].
+func Open(index roce.GIDIndex, a Address, o Options) (*Endpoint, error) {
+	o.Workers, o.Lanes, o.Buffer = max(o.Workers, 1), max(o.Lanes, 1), cmp.Or(o.Buffer, DefaultBuffer)
+	e := &Endpoint{address: a, options: o, local: roce.Path{Index: index, Dst: roce.GIDOf(a.IP()), DstPort: o.Port}}
+	err := e.listen()
+	for err == nil && len(e.lanes) < o.Lanes {
+		err = e.addLane()
+	}
+	if err != nil {
+		_ = e.Close()
+		return nil, explain(netip.AddrPortFrom(a.IP(), o.Port), err)
+	}
+	return e, nil
+}
+
+func explain(local netip.AddrPort, err error) error {
+	switch {
+	case errors.Is(err, unix.EADDRINUSE):
+		return fmt.Errorf("listen on UDP %s: %w: stop the other ipoibd, or if rxe or a RoCE NIC owns the port "+
+			"('rdma link' lists them), remove the rxe link or give every host the same other --port", local, err)
+	case errors.Is(err, unix.EACCES):
+		return fmt.Errorf("listen on UDP %s: %w: choose a --port above 1023, or grant CAP_NET_BIND_SERVICE", local, err)
+	}
+	return fmt.Errorf("listen on UDP %s: %w", local, err)
+}
+
+func (e *Endpoint) listen() error {
+	reuse := option{unix.SOL_SOCKET, unix.SO_REUSEPORT, 1}
+	// The first socket binds exclusively, so that a second daemon cannot join
+	// the group unnoticed, and only then lets its own siblings in.
+	first, err := e.receiveSocket(e.address.IP())
+	if err != nil {
+		return err
+	}
+	e.unicast = append(e.unicast, first)
+	if e.options.Workers == 1 {
+		return nil
+	}
+	if err := setOptions(first.fd, reuse); err != nil {
+		return err
+	}
+	for len(e.unicast) < e.options.Workers {
+		s, err := e.receiveSocket(e.address.IP(), reuse)
+		if err != nil {
+			return err
+		}
+		e.unicast = append(e.unicast, s)
+	}
+	return steerByLane(first.fd, e.options.Workers)
+}
+
+func (e *Endpoint) receiveSocket(ip netip.Addr, options ...option) (*Socket, error) {
+	fd, err := openSocket(e.address, receiveOptions4, receiveOptions6)
+	if err != nil {
+		return nil, err
+	}
+	// A kernel without GRO delivers packets singly, which is only slower.
+	_ = setOptions(fd, option{unix.IPPROTO_UDP, unix.UDP_GRO, 1})
+	granted := setBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, e.options.Buffer)
+	if err = setOptions(fd, options...); err == nil {
+		err = bind(fd, ip, e.options.Port, e.address.IfIndex)
+	}
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	e.buffer = granted
+	s := &Socket{fd: fd, local: e.local}
+	s.local.Dst = roce.GIDOf(ip)
+	return s, nil
+}
+
+func (e *Endpoint) addLane() error {
+	fd, err := openSocket(e.address, sendOptions4, sendOptions6)
+	if err != nil {
+		return err
+	}
+	l := &lane{fd: fd}
+	e.lanes = append(e.lanes, l)
+	setBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
+	if err := refuseInput(fd); err != nil {
+		return err
+	}
+	if priority := e.options.Priority; priority != 0 {
+		if err := setOptions(fd, option{unix.SOL_SOCKET, unix.SO_PRIORITY, priority}); err != nil {
+			return fmt.Errorf("set priority %d, which above 6 takes CAP_NET_ADMIN: %w", priority, err)
+		}
+		if e.address.IP().Is4() {
+			l.priority = priority
+		}
+	}
+	start := rand.IntN(sourcePorts)
+	for i := range sourcePorts {
+		l.port = uint16(firstSourcePort + (start+i)%sourcePorts)
+		if err := bind(fd, e.address.IP(), l.port, e.address.IfIndex); !errors.Is(err, unix.EADDRINUSE) {
+			return err
+		}
+	}
+	return errors.New("every source port from 49152 up is in use")
+}
+
+// Join starts receiving a multicast group of the endpoint's family, through a
+// socket of worker 0.
+func (e *Endpoint) Join(group netip.Addr) error {
+	// Unlike a unicast port, a group is for all who ask.
+	s, err := e.receiveSocket(group, option{unix.SOL_SOCKET, unix.SO_REUSEADDR, 1})
+	if err != nil {
+		return explain(netip.AddrPortFrom(group, e.options.Port), err)
+	}
+	if group.Is4() {
+		err = unix.SetsockoptIPMreqn(s.fd, unix.IPPROTO_IP, unix.IP_ADD_MEMBERSHIP,
+			&unix.IPMreqn{Multiaddr: group.As4(), Ifindex: int32(e.address.IfIndex)})
+	} else {
+		err = unix.SetsockoptIPv6Mreq(s.fd, unix.IPPROTO_IPV6, unix.IPV6_JOIN_GROUP,
+			&unix.IPv6Mreq{Multiaddr: group.As16(), Interface: uint32(e.address.IfIndex)})
+	}
+	if err != nil {
+		_ = unix.Close(s.fd)
+		return fmt.Errorf("join group %s on %s: %w", group, e.address.Device, err)
+	}
+	e.groups = append(e.groups, s)
+	return nil
+}
+
+// Leave stops receiving a group.
+func (e *Endpoint) Leave(group netip.Addr) {
+	kept := e.groups[:0]
+	for _, s := range e.groups {
+		if s.local.Dst != roce.GIDOf(group) {
+			kept = append(kept, s)
+			continue
+		}
+		e.dropped += s.drops()
+		_ = unix.Close(s.fd)
+	}
+	e.groups = kept
+}
+
+// Groups returns the groups joined.
+func (e *Endpoint) Groups() []netip.Addr {
+	var groups []netip.Addr
+	for _, s := range e.groups {
+		groups = append(groups, s.local.Dst.Addr())
+	}
+	return groups
+}
+
+// Sockets returns the sockets that a worker must read.
+func (e *Endpoint) Sockets(worker int) []*Socket {
+	sockets := []*Socket{e.unicast[worker]}
+	if worker == 0 {
+		sockets = append(sockets, e.groups...)
+	}
+	return sockets
+}
+
+// Ports returns each lane's source port. A train's path must name one of them.
+func (e *Endpoint) Ports() []uint16 {
+	var ports []uint16
+	for _, l := range e.lanes {
+		ports = append(ports, l.port)
+	}
+	return ports
+}
+
+// Buffer returns the receive buffer that the kernel granted each socket, in
+// the terms of net.core.rmem_max.
+func (e *Endpoint) Buffer() int { return e.buffer }
+
+// Drops returns how many datagrams the kernel has discarded at the endpoint,
+// nearly always for want of buffer. A coalesced train counts once.
+func (e *Endpoint) Drops() uint64 {
+	total := e.dropped
+	for _, s := range e.unicast {
+		total += s.drops()
+	}
+	for _, s := range e.groups {
+		total += s.drops()
+	}
+	return total
+}
+
+// Close closes every socket.
+func (e *Endpoint) Close() error {
+	var errs []error
+	for _, s := range append(e.unicast, e.groups...) {
+		errs = append(errs, unix.Close(s.fd))
+	}
+	for _, l := range e.lanes {
+		errs = append(errs, unix.Close(l.fd))
+	}
+	e.unicast, e.groups, e.lanes = nil, nil, nil
+	return errors.Join(errs...)
+}
+
+// Table holds endpoints by GID index. Unused entries are nil.
+type Table []*Endpoint
+
+// lane returns the socket that a path leaves by, or nil if it has gone.
+func (t Table) lane(p *roce.Path) *lane {
+	if int(p.Index) >= len(t) || t[p.Index] == nil || t[p.Index].local.Dst != p.Src {
+		return nil
+	}
+	for _, l := range t[p.Index].lanes {
+		if l.port == p.SrcPort {
+			return l
+		}
+	}
+	return nil
+}

@@ -1,0 +1,148 @@
+package underlay
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/netwatch"
+)
+
+// Address is one of the host's addresses, with the device that it is on.
+type Address struct {
+	Prefix  netip.Prefix // the address, and the length of its subnet
+	Device  string
+	IfIndex int
+	VLAN    uint16 // 0 if the device is not a VLAN
+	MTU     int
+	Up      bool // the device is up and has a carrier
+	// Routed marks an address on a loopback or dummy device, as routed fabrics
+	// use. Its packets come and go by other devices, so its sockets are bound
+	// to none, and its MTU is the smallest of theirs.
+	Routed bool
+
+	transient bool // temporary or deprecated, so a poor identity
+}
+
+// IP returns the address alone.
+func (a Address) IP() netip.Addr { return a.Prefix.Addr() }
+
+// A Host is a snapshot of the addresses that could be GIDs.
+type Host struct {
+	addresses []Address
+	tunnels   []int
+	devices   map[string]int
+}
+
+// ReadHost takes a snapshot. It leaves out the devices whose indexes are given
+// as tunnels, which cannot carry themselves, and addresses that cannot be
+// bound because duplicate detection has not passed them.
+func ReadHost(tunnels ...int) (*Host, error) {
+	links, err := netwatch.Dump(netlink.LinkList)
+	if err != nil {
+		return nil, fmt.Errorf("list network devices: %w", err)
+	}
+	list, err := netwatch.Dump(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	if err != nil {
+		return nil, fmt.Errorf("list addresses: %w", err)
+	}
+	h := &Host{tunnels: tunnels, devices: make(map[string]int)}
+	devices := h.describe(links)
+	for _, entry := range list {
+		a, ok := devices[entry.LinkIndex]
+		if !ok || entry.IPNet == nil || entry.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != 0 {
+			continue
+		}
+		a.Prefix = toPrefix(entry.IPNet)
+		// IFA_F_TEMPORARY is also IPv4's IFA_F_SECONDARY, which is as stable as any.
+		a.transient = a.IP().Is6() && entry.Flags&(unix.IFA_F_TEMPORARY|unix.IFA_F_DEPRECATED) != 0
+		h.addresses = append(h.addresses, a)
+	}
+	return h, nil
+}
+
+// describe returns, by interface index, what every address of a device shares.
+func (h *Host) describe(links []netlink.Link) map[int]Address {
+	devices := make(map[int]Address)
+	smallest := 0
+	for _, link := range links {
+		attrs := link.Attrs()
+		if slices.Contains(h.tunnels, attrs.Index) {
+			continue
+		}
+		a := Address{
+			Device:  attrs.Name,
+			IfIndex: attrs.Index,
+			MTU:     attrs.MTU,
+			// IFF_RUNNING can lag the carrier by a second.
+			Up:     attrs.Flags&net.FlagUp != 0 && attrs.RawFlags&unix.IFF_LOWER_UP != 0,
+			Routed: attrs.Flags&net.FlagLoopback != 0 || link.Type() == "dummy",
+		}
+		if vlan, ok := link.(*netlink.Vlan); ok {
+			a.VLAN = uint16(vlan.VlanId)
+		}
+		if a.Up && !a.Routed && attrs.EncapType == "ether" && (smallest == 0 || a.MTU < smallest) {
+			smallest = a.MTU
+		}
+		devices[attrs.Index] = a
+		h.devices[attrs.Name] = attrs.Index
+		for _, name := range attrs.AltNames {
+			h.devices[name] = attrs.Index
+		}
+	}
+	for index, a := range devices {
+		if a.Routed {
+			a.MTU = cmp.Or(smallest, a.MTU)
+			devices[index] = a
+		}
+	}
+	return devices
+}
+
+// Find returns the entry for an address, on the device that its zone names if
+// it has one. If several devices have the address, one that is up is preferred.
+func (h *Host) Find(ip netip.Addr) (found Address, ok bool) {
+	for _, a := range h.addresses {
+		if a.IP() == ip.WithZone("").Unmap() && (ip.Zone() == "" || h.devices[ip.Zone()] == a.IfIndex) && (!ok || a.Up && !found.Up) {
+			found, ok = a, true
+		}
+	}
+	return found, ok
+}
+
+// HasDevice reports whether there is a device of that name.
+func (h *Host) HasDevice(name string) bool { return h.devices[name] != 0 }
+
+// OnDevice returns a device's stable addresses, IPv4 first. Link-local ones
+// come last.
+func (h *Host) OnDevice(name string) []Address {
+	var found []Address
+	for _, a := range h.addresses {
+		if a.IfIndex == h.devices[name] && !a.transient {
+			found = append(found, a)
+		}
+	}
+	rank := func(a Address) int {
+		if a.IP().IsLinkLocalUnicast() || a.IP().IsLoopback() {
+			return 256 + a.IP().BitLen()
+		}
+		return a.IP().BitLen()
+	}
+	slices.SortStableFunc(found, func(a, b Address) int { return cmp.Compare(rank(a), rank(b)) })
+	return found
+}
+
+func toPrefix(n *net.IPNet) netip.Prefix {
+	ones, _ := n.Mask.Size()
+	return netip.PrefixFrom(toAddr(n.IP), ones)
+}
+
+func toAddr(ip net.IP) netip.Addr {
+	a, _ := netip.AddrFromSlice(ip)
+	return a.Unmap()
+}

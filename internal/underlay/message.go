@@ -1,0 +1,90 @@
+package underlay
+
+import (
+	"encoding/binary"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/roce"
+)
+
+// mmsghdr is the kernel's struct of that name. Go pads it as C does.
+type mmsghdr struct {
+	unix.Msghdr
+	n uint32
+}
+
+// A cmsg is a control message of at most four bytes, which all of ours are.
+type cmsg struct {
+	unix.Cmsghdr
+	data [4]byte
+}
+
+const cmsgSpace = int(unsafe.Sizeof(cmsg{}))
+
+func (c *cmsg) set(level, kind int32, size int) []byte {
+	c.Level, c.Type = level, kind
+	c.SetLen(unix.SizeofCmsghdr + size)
+	return c.data[:size]
+}
+
+func (c *cmsg) int() int { return int(binary.NativeEndian.Uint32(c.data[:])) }
+
+// A slot is the memory that one mmsghdr points to.
+type slot struct {
+	control [3]cmsg
+	vector  unix.Iovec
+	name    [unix.SizeofSockaddrInet6]byte
+}
+
+// Offsets in sockaddr_in and sockaddr_in6.
+const (
+	namePort  = 2
+	nameAddr4 = 4
+	nameAddr6 = 8
+)
+
+func (s *slot) setName(gid *roce.GID, port uint16) (length uint32) {
+	clear(s.name[:])
+	binary.BigEndian.PutUint16(s.name[namePort:], port)
+	if gid.Is4() {
+		binary.NativeEndian.PutUint16(s.name[:], unix.AF_INET)
+		copy(s.name[nameAddr4:], gid[12:])
+		return unix.SizeofSockaddrInet4
+	}
+	binary.NativeEndian.PutUint16(s.name[:], unix.AF_INET6)
+	copy(s.name[nameAddr6:], gid[:])
+	return unix.SizeofSockaddrInet6
+}
+
+func (s *slot) getName() (gid roce.GID, port uint16) {
+	if binary.NativeEndian.Uint16(s.name[:]) == unix.AF_INET {
+		gid[10], gid[11] = 0xff, 0xff
+		copy(gid[12:], s.name[nameAddr4:])
+	} else {
+		copy(gid[:], s.name[nameAddr6:])
+	}
+	return gid, binary.BigEndian.Uint16(s.name[namePort:])
+}
+
+// newMessages returns n headers, each pointing to its slot.
+func newMessages(n int) ([]mmsghdr, []slot) {
+	headers, slots := make([]mmsghdr, n), make([]slot, n)
+	for i := range headers {
+		h, s := &headers[i], &slots[i]
+		h.Name, h.Iov, h.Control = &s.name[0], &s.vector, (*byte)(unsafe.Pointer(&s.control))
+		h.SetIovlen(1)
+	}
+	return headers, slots
+}
+
+// mmsg calls sendmmsg or recvmmsg. Our sockets do not block, so Go's scheduler
+// need not hear of the call.
+func mmsg(call uintptr, fd int, headers []mmsghdr) (int, unix.Errno) {
+	n, _, errno := unix.RawSyscall6(call, uintptr(fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(n), 0
+}

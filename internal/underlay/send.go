@@ -1,0 +1,166 @@
+package underlay
+
+import (
+	"encoding/binary"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/roce"
+)
+
+// maxStall is how long a full socket may hold up a batch, and with it the
+// traffic for other devices. After that its trains are dropped until it has
+// room again.
+const maxStall = 250 * time.Millisecond
+
+// A Sender sends batches. It is not safe for concurrent use.
+type Sender struct {
+	headers []mmsghdr
+	slots   []slot
+
+	full      *lane // the socket last found full, until it takes a train
+	fullSince roce.Time
+}
+
+// A Result is what became of a batch. The counts are of packets dropped.
+type Result struct {
+	TooBig      int // larger than the device's MTU
+	Unreachable int // no route, or the address or device has gone
+	Stalled     int // the socket has been full for too long
+	Failed      int // any other error, such as a firewall's
+
+	// Blocked means that the batch still holds trains. Send it again when Fd
+	// polls writable, or at Retry.
+	Blocked bool
+	Fd      int
+	Retry   roce.Time
+
+	// Refused is the error with which the kernel refused UDP segmentation, if
+	// it did. The batch has then been unsegmented for good, and nothing lost.
+	Refused unix.Errno
+}
+
+// NewSender returns a sender that puts up to so many trains in one system call.
+func NewSender(trains int) *Sender {
+	s := new(Sender)
+	s.headers, s.slots = newMessages(trains)
+	return s
+}
+
+// Send sends b's trains, in order, and discards from b those it has dealt with.
+func (s *Sender) Send(now roce.Time, b *roce.Batch, table Table) (r Result) {
+	for len(b.Trains()) > 0 {
+		trains := b.Trains()
+		first := &trains[0]
+		l := table.lane(&first.Path)
+		if l == nil {
+			r.Unreachable += first.Packets()
+			b.Discard(1)
+			continue
+		}
+		n, errno := s.send(l, trains)
+		switch {
+		case n > 0:
+			if s.full == l {
+				s.full = nil
+			}
+			b.Discard(n)
+		case errno == unix.EAGAIN:
+			if s.full != l {
+				s.full, s.fullSince = l, now
+			}
+			if retry := s.fullSince.Add(maxStall); now < retry {
+				r.Blocked, r.Fd, r.Retry = true, l.fd, retry
+				return r
+			}
+			r.Stalled += first.Packets()
+			b.Discard(1)
+		case s.segmentationRefused(l, first, errno):
+			r.Refused = errno
+			b.Unsegment()
+			b.Discard(1) // the packet that proved it
+		default:
+			r.count(errno, first.Packets())
+			b.Discard(1)
+		}
+	}
+	return r
+}
+
+// segmentationRefused tells whether a train failed for being a train, by
+// sending its first packet alone. The error does not say: EINVAL is also what
+// older kernels answer when the MTU has fallen below the segment size.
+func (s *Sender) segmentationRefused(l *lane, t *roce.Train, errno unix.Errno) bool {
+	if t.Packets() == 1 || (errno != unix.EIO && errno != unix.EINVAL && errno != unix.EOPNOTSUPP) {
+		return false
+	}
+	single := [1]roce.Train{{Path: t.Path, Data: t.Data[:t.Segment], Segment: t.Segment}}
+	n, _ := s.send(l, single[:])
+	return n == 1
+}
+
+func (r *Result) count(errno unix.Errno, packets int) {
+	switch errno {
+	case unix.EMSGSIZE:
+		r.TooBig += packets
+	case unix.ENETUNREACH, unix.EHOSTUNREACH, unix.ENETDOWN, unix.ENODEV, unix.ENXIO, unix.EADDRNOTAVAIL:
+		r.Unreachable += packets
+	default:
+		r.Failed += packets
+	}
+}
+
+// send offers the kernel the leading trains that leave by l, and returns how
+// many it took, or else the first one's error.
+func (s *Sender) send(l *lane, trains []roce.Train) (int, unix.Errno) {
+	first := &trains[0].Path
+	classOnSocket := l.priority != 0
+	n := 0
+	for ; n < min(len(trains), len(s.headers)); n++ {
+		p := &trains[n].Path
+		if p.SrcPort != first.SrcPort || p.Index != first.Index || (classOnSocket && p.Class != first.Class) {
+			break
+		}
+		s.describe(n, &trains[n], classOnSocket)
+	}
+	if classOnSocket {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.setClass(first.Class)
+	}
+	return mmsg(unix.SYS_SENDMMSG, l.fd, s.headers[:n])
+}
+
+func (s *Sender) describe(i int, t *roce.Train, classOnSocket bool) {
+	h, slot := &s.headers[i], &s.slots[i]
+	h.Namelen = slot.setName(&t.Path.Dst, t.Path.DstPort)
+	slot.vector.Base = unsafe.SliceData(t.Data)
+	slot.vector.SetLen(len(t.Data))
+
+	used := 0
+	if t.Path.Class != 0 && !classOnSocket {
+		level, kind := int32(unix.IPPROTO_IPV6), int32(unix.IPV6_TCLASS)
+		if h.Namelen == unix.SizeofSockaddrInet4 {
+			level, kind = unix.IPPROTO_IP, unix.IP_TOS
+		}
+		binary.NativeEndian.PutUint32(slot.control[used].set(level, kind, 4), uint32(t.Path.Class))
+		used++
+	}
+	if t.Segment > 0 && t.Segment < len(t.Data) {
+		binary.NativeEndian.PutUint16(slot.control[used].set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 2), uint16(t.Segment))
+		used++
+	}
+	h.SetControllen(used * cmsgSpace)
+}
+
+func (l *lane) setClass(class roce.TrafficClass) {
+	if l.class == class {
+		return
+	}
+	// Setting the TOS resets the priority. Neither fails on a socket that has taken both before.
+	l.class = class
+	_ = unix.SetsockoptInt(l.fd, unix.IPPROTO_IP, unix.IP_TOS, int(class))
+	_ = unix.SetsockoptInt(l.fd, unix.SOL_SOCKET, unix.SO_PRIORITY, l.priority)
+}

@@ -1,0 +1,218 @@
+package tun
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/netwatch"
+)
+
+var (
+	// ErrDeleted reports that the device has left the network namespace.
+	ErrDeleted = errors.New("the interface was deleted")
+	// ErrNoIPv6 reports an IPv6 address on a device where IPv6 is off.
+	ErrNoIPv6 = errors.New("IPv6 is disabled on the interface")
+)
+
+// mark is the alias of a device that we created, and the prefix of its alternative name.
+const mark = "ipoibd"
+
+// Config describes the device to open.
+type Config struct {
+	Name string
+	MTU  int
+	// Queues is the number of queues wanted; zero means one. A persistent
+	// device that was created without multi_queue has one regardless.
+	Queues int
+	// Changed, if not nil, is sent to without blocking whenever the device's
+	// [State] may have changed. Give it a buffer of one.
+	Changed chan<- struct{}
+}
+
+// A Device is an open TUN device. It stays in the network namespace of the
+// thread that opened it, whichever thread uses it later.
+type Device struct {
+	netlink    *netlink.Handle
+	link       netlink.Link
+	persistent bool
+	writer     int // the detached queue that takes every write, or -1
+	queues     []*Queue
+	added      map[netip.Prefix]bool
+	watcher    *netwatch.Watcher
+}
+
+// Open creates the device, or attaches to an unused persistent TUN of that
+// name, and sets it up. The kernel gives it no link-local address.
+func Open(cfg Config) (_ *Device, err error) {
+	if !validName(cfg.Name) {
+		return nil, fmt.Errorf("%q cannot name an interface: use 1 to %d characters without '/', ':', '%%' or spaces",
+			cfg.Name, unix.IFNAMSIZ-1)
+	}
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("open a netlink socket: %w", err)
+	}
+	d := &Device{netlink: handle, writer: -1, added: make(map[netip.Prefix]bool)}
+	defer func() {
+		if err != nil {
+			_ = d.Close()
+		}
+	}()
+	existing, err := d.findExisting(cfg.Name)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.openQueues(cfg.Name, max(cfg.Queues, 1), existing); err != nil {
+		return nil, err
+	}
+	if cfg.Changed != nil {
+		if d.watcher, err = netwatch.Start(cfg.Changed); err != nil {
+			return nil, err
+		}
+	}
+	if d.link, err = handle.LinkByName(cfg.Name); err != nil {
+		return nil, fmt.Errorf("find %s after creating it: %w", cfg.Name, err)
+	}
+	if existing == nil {
+		// Network managers are told to leave devices so marked alone. Older
+		// kernels have no alternative names.
+		_ = handle.LinkSetAlias(d.link, mark)
+		_ = handle.LinkAddAltName(d.link, mark+"-"+cfg.Name)
+	}
+	// This fails where IPv6 is off, and then there is nothing to prevent.
+	_ = handle.LinkSetIP6AddrGenMode(d.link, nl.IN6_ADDR_GEN_MODE_NONE)
+
+	// A prepared device that needs no change needs no privilege either.
+	if cfg.MTU != 0 && cfg.MTU != d.link.Attrs().MTU {
+		if err := d.SetMTU(cfg.MTU); err != nil {
+			return nil, err
+		}
+	}
+	if d.link.Attrs().Flags&net.FlagUp == 0 {
+		if err := handle.LinkSetUp(d.link); err != nil {
+			return nil, explain("set "+cfg.Name+" up", err)
+		}
+	}
+	return d, nil
+}
+
+func validName(name string) bool {
+	return name != "" && len(name) < unix.IFNAMSIZ && name != "." && name != ".." &&
+		!strings.ContainsAny(name, "/:% \t\n\v\f\r\x00")
+}
+
+// findExisting returns the persistent TUN of that name, or nil if the name is free.
+func (d *Device) findExisting(name string) (*netlink.Tuntap, error) {
+	link, err := d.netlink.LinkByName(name)
+	if isNotFound(err) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, fmt.Errorf("look for interface %s: %w", name, err)
+	}
+	existing, ok := link.(*netlink.Tuntap)
+	if !ok || existing.Mode != netlink.TUNTAP_MODE_TUN {
+		return nil, fmt.Errorf("interface %s exists and is not a TUN: choose another name with --name", name)
+	}
+	// The kernel would let us share a multi-queue device with its present user.
+	if existing.NonPersist || existing.Queues+existing.DisabledQueues > 0 {
+		return nil, explain("open "+name, unix.EBUSY)
+	}
+	return existing, nil
+}
+
+func isNotFound(err error) bool {
+	var notFound netlink.LinkNotFoundError
+	return errors.As(err, &notFound) || errors.Is(err, unix.ENODEV)
+}
+
+// explain adds the fix to the errors that have one.
+func explain(action string, err error) error {
+	switch {
+	case errors.Is(err, unix.EPERM):
+		return fmt.Errorf("%s: %w: run as root or grant CAP_NET_ADMIN (in a container: --cap-add NET_ADMIN)", action, err)
+	case errors.Is(err, unix.EBUSY):
+		return fmt.Errorf("%s: %w: another program, perhaps another ipoibd, is using it; stop that or choose another name with --name", action, err)
+	}
+	return fmt.Errorf("%s: %w", action, err)
+}
+
+// Index returns the device's interface index.
+func (d *Device) Index() int { return d.link.Attrs().Index }
+
+// Queues returns the device's queues.
+func (d *Device) Queues() []*Queue { return d.queues }
+
+// SetMTU changes the device's MTU.
+func (d *Device) SetMTU(mtu int) error {
+	if err := d.netlink.LinkSetMTU(d.link, mtu); err != nil {
+		return explain(fmt.Sprintf("set the MTU of %s to %d", d.link.Attrs().Name, mtu), err)
+	}
+	return nil
+}
+
+// AddAddress gives the device an address, if it does not have it. The address
+// can be bound at once: IPv6 ones skip the kernel's duplicate detection.
+func (d *Device) AddAddress(address netip.Prefix) error {
+	err := d.netlink.AddrAdd(d.link, toNetlink(address))
+	switch {
+	case err == nil:
+		d.added[address] = true
+		return nil
+	case errors.Is(err, unix.EEXIST):
+		return nil
+	case address.Addr().Is6() && isNoIPv6(err):
+		return ErrNoIPv6
+	}
+	return explain(fmt.Sprintf("add %s to %s", address, d.link.Attrs().Name), err)
+}
+
+// isNoIPv6 recognises IPv6 being off by sysctl, at boot, or for an MTU under 1280.
+func isNoIPv6(err error) bool {
+	return errors.Is(err, unix.EACCES) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) ||
+		errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOBUFS)
+}
+
+// RemoveAddress takes an address from the device, if it has it.
+func (d *Device) RemoveAddress(address netip.Prefix) error {
+	delete(d.added, address)
+	err := d.netlink.AddrDel(d.link, toNetlink(address))
+	if err == nil || errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, unix.ENXIO) || isNotFound(err) {
+		return nil
+	}
+	return explain(fmt.Sprintf("remove %s from %s", address, d.link.Attrs().Name), err)
+}
+
+func toNetlink(address netip.Prefix) *netlink.Addr {
+	ip := address.Addr()
+	a := &netlink.Addr{IPNet: &net.IPNet{IP: ip.AsSlice(), Mask: net.CIDRMask(address.Bits(), ip.BitLen())}}
+	if ip.Is6() {
+		a.Flags = unix.IFA_F_NODAD
+	}
+	return a
+}
+
+// Close removes the device. A persistent one stays, less the addresses that
+// AddAddress gave it. No queue may be in use.
+func (d *Device) Close() error {
+	var errs []error
+	if d.watcher != nil {
+		errs = append(errs, d.watcher.Close())
+		d.watcher = nil
+	}
+	if d.persistent {
+		for address := range d.added {
+			errs = append(errs, d.RemoveAddress(address))
+		}
+	}
+	errs = append(errs, d.closeQueues())
+	d.netlink.Close()
+	return errors.Join(errs...)
+}

@@ -1,0 +1,11 @@
+// Package tun owns the kernel's side of an IPoIB interface: a multi-queue TUN
+// device, its addresses, and the routes that leave by it.
+//
+// A [Device] is configured and inspected by one goroutine. Each of its queues
+// belongs to one reader, which polls [Queue.Fd] itself: nothing here blocks.
+// Queues move whole IP packets with complete checksums, and the kernel always
+// hands a given flow to the same queue.
+//
+// The package knows nothing of RoCE or IPoIB. Of this module it imports only
+// internal/checksum and internal/netwatch.
+package tun

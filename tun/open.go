@@ -1,0 +1,133 @@
+package tun
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/songgao/water"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+const clonePath = "/dev/net/tun"
+
+// openQueues creates or attaches to the device.
+//
+// The first descriptor is opened by hand, because it fixes the device's flags
+// and water cannot ask for IFF_VNET_HDR. It is then detached and takes every
+// write. The kernel steers a flow to whichever attached queue last wrote a
+// packet of it, and a flow that changes queues can be reordered.
+func (d *Device) openQueues(name string, count int, existing *netlink.Tuntap) error {
+	d.persistent = existing != nil
+	first, err := unix.Open(clonePath, unix.O_RDWR|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return explainClone(err)
+	}
+	if existing != nil && existing.Flags&netlink.TUNTAP_MULTI_QUEUE == 0 {
+		d.queues = []*Queue{{reader: first, writer: first}}
+		return attach(first, name, 0)
+	}
+
+	d.writer = first
+	flags := uint16(unix.IFF_MULTI_QUEUE)
+	if existing == nil {
+		flags |= unix.IFF_TUN_EXCL
+	}
+	if err := attach(first, name, flags); err != nil {
+		return err
+	}
+	for range count {
+		fd, err := openQueue(name, d.persistent)
+		if err != nil {
+			return explain("open a queue of "+name, err)
+		}
+		d.queues = append(d.queues, &Queue{reader: fd, writer: first})
+	}
+	if err := ioctlFlags(first, unix.TUNSETQUEUE, name, unix.IFF_DETACH_QUEUE); err != nil {
+		return explain("detach a queue of "+name, err)
+	}
+	return nil
+}
+
+func explainClone(err error) error {
+	if errors.Is(err, os.ErrPermission) {
+		return fmt.Errorf("open %s: %w: run as root, or with CAP_NET_ADMIN and access to that device (in a container: --cap-add NET_ADMIN --device %[1]s)",
+			clonePath, err)
+	}
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENODEV) || errors.Is(err, unix.ENXIO) {
+		return fmt.Errorf("open %s: %w: run 'modprobe tun' (in a container: --device %[1]s)", clonePath, err)
+	}
+	return fmt.Errorf("open %s: %w", clonePath, err)
+}
+
+// attach makes fd the device's first queue.
+func attach(fd int, name string, flags uint16) error {
+	if err := ioctlFlags(fd, unix.TUNSETIFF, name, flags|unix.IFF_TUN|unix.IFF_NO_PI|unix.IFF_VNET_HDR); err != nil {
+		return explain("create "+name, err)
+	}
+	// A persistent device remembers the header size of its last user.
+	if err := unix.IoctlSetPointerInt(fd, unix.TUNSETVNETHDRSZ, vnetHeaderLen); err != nil {
+		return explain("set the header size of "+name, err)
+	}
+	if err := unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, unix.TUN_F_CSUM); err != nil {
+		return explain("enable checksum offload on "+name, err)
+	}
+	return nil
+}
+
+func ioctlFlags(fd int, request uint, name string, flags uint16) error {
+	ifr, err := unix.NewIfreq(name)
+	if err != nil {
+		return err
+	}
+	ifr.SetUint16(flags)
+	return unix.IoctlIfreq(fd, request, ifr)
+}
+
+// openQueue returns a non-blocking descriptor that Go's poller does not know.
+func openQueue(name string, persistent bool) (int, error) {
+	// water always sets persistence, so it must be told the device's own.
+	queue, err := water.New(water.Config{
+		DeviceType:             water.TUN,
+		PlatformSpecificParams: water.PlatformSpecificParams{Name: name, MultiQueue: true, Persist: persistent},
+	})
+	if err != nil {
+		return -1, err
+	}
+	defer queue.Close()
+	file, ok := queue.ReadWriteCloser.(*os.File)
+	if !ok {
+		return -1, errors.New("the queue is not a file")
+	}
+	conn, err := file.SyscallConn()
+	if err != nil {
+		return -1, err
+	}
+	fd, dupErr := -1, error(nil)
+	if err := conn.Control(func(original uintptr) {
+		if dupErr = unix.SetNonblock(int(original), true); dupErr == nil {
+			fd, dupErr = unix.FcntlInt(original, unix.F_DUPFD_CLOEXEC, 0)
+		}
+	}); err != nil {
+		return -1, err
+	}
+	return fd, dupErr
+}
+
+func (d *Device) closeQueues() error {
+	if d.persistent && len(d.queues) > 0 {
+		// The next user may not expect partial checksums. This fails only if
+		// the device is gone or was never attached.
+		_ = unix.IoctlSetInt(d.queues[0].reader, unix.TUNSETOFFLOAD, 0)
+	}
+	var errs []error
+	if d.writer >= 0 {
+		errs = append(errs, unix.Close(d.writer))
+	}
+	for _, q := range d.queues {
+		errs = append(errs, unix.Close(q.reader))
+	}
+	d.writer, d.queues = -1, nil
+	return errors.Join(errs...)
+}

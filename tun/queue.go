@@ -1,0 +1,66 @@
+package tun
+
+import (
+	"errors"
+	"io"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrEmpty reports that a queue has no packet to read.
+var ErrEmpty = errors.New("no packet is waiting")
+
+// A Queue moves IP packets to and from the kernel. It is not safe for
+// concurrent use. Its methods neither block nor allocate.
+type Queue struct {
+	reader, writer int
+	head           [vnetHeaderLen + maxCopiedHeaders]byte
+	vectors        [2]unix.Iovec
+}
+
+// Fd returns the descriptor that polls readable when Read has a packet, and
+// with an error once the device is deleted.
+func (q *Queue) Fd() int { return q.reader }
+
+// Read moves one packet that the kernel is sending into p and returns its
+// length, or [ErrEmpty]. A packet that does not fit is lost, with
+// [io.ErrShortBuffer].
+func (q *Queue) Read(p []byte) (int, error) {
+	n, err := q.transfer(unix.SYS_READV, q.reader, q.head[:vnetHeaderLen], p)
+	if err != nil {
+		return 0, err
+	}
+	n -= vnetHeaderLen
+	if n >= len(p) && (n > len(p) || statedLength(p) > n) {
+		return 0, io.ErrShortBuffer
+	}
+	completeChecksum(q.head[:vnetHeaderLen], p[:n])
+	return n, nil
+}
+
+// Write hands the kernel one received packet. It does not change or keep p.
+func (q *Queue) Write(p []byte) (int, error) {
+	copied := prepareHead(q.head[:], p)
+	if _, err := q.transfer(unix.SYS_WRITEV, q.writer, q.head[:vnetHeaderLen+copied], p[copied:]); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+func (q *Queue) transfer(call uintptr, fd int, head, body []byte) (int, error) {
+	q.vectors[0].Base, q.vectors[1].Base = unsafe.SliceData(head), unsafe.SliceData(body)
+	q.vectors[0].SetLen(len(head))
+	q.vectors[1].SetLen(len(body))
+	// The descriptor does not block, so Go's scheduler need not hear of the call.
+	n, _, errno := unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&q.vectors)), uintptr(len(q.vectors)))
+	switch {
+	case errno == 0:
+		return int(n), nil
+	case errno == unix.EAGAIN && call == unix.SYS_READV:
+		return 0, ErrEmpty
+	case errno == unix.EBADFD:
+		return 0, ErrDeleted
+	}
+	return 0, errno
+}
