@@ -29,6 +29,7 @@ const (
 type Batch struct {
 	buf       []byte
 	trains    []Train
+	count     int // packets
 	sent      int // trains discarded from the front
 	maxTrains int
 	segmented bool
@@ -71,6 +72,7 @@ func (b *Batch) Add(path *Path, p *Packet) bool {
 
 	t := &b.trains[len(b.trains)-1]
 	t.Data = t.Data[:len(t.Data)+n]
+	b.count++
 	b.packets++
 	b.open = b.segmented && n == t.Segment && b.packets < maxTrainPackets
 	return true
@@ -83,6 +85,9 @@ func (b *Batch) joins(path *Path, n int) bool {
 	t := &b.trains[len(b.trains)-1]
 	return n <= t.Segment && len(t.Data)+n <= maxTrainLen && t.Path == *path
 }
+
+// Added returns how many packets and bytes b has taken since it was last empty.
+func (b *Batch) Added() (packets, bytes int) { return b.count, len(b.buf) }
 
 // Trains returns what is still to be sent. It is valid until b changes.
 func (b *Batch) Trains() []Train { return b.trains[b.sent:] }
@@ -97,7 +102,7 @@ func (b *Batch) Discard(n int) {
 
 // Reset empties b.
 func (b *Batch) Reset() {
-	b.buf, b.trains, b.sent, b.open = b.buf[:0], b.trains[:0], 0, false
+	b.buf, b.trains, b.count, b.sent, b.open = b.buf[:0], b.trains[:0], 0, 0, false
 }
 
 // Unsegment makes every packet a train of its own, those already added and all

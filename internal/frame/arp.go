@@ -1,0 +1,91 @@
+package frame
+
+import (
+	"net/netip"
+
+	"ipoibd/roce"
+)
+
+// ARPOp is the operation of an ARP packet.
+type ARPOp uint16
+
+// The operations of RFC 826, and of Inverse ARP (RFC 2390).
+const (
+	ARPRequest   ARPOp = 1
+	ARPReply     ARPOp = 2
+	InARPRequest ARPOp = 8
+	InARPReply   ARPOp = 9
+)
+
+// ARP is an ARP packet with IPoIB's link addresses (RFC 4391, section 9.2).
+type ARP struct {
+	Op                     ARPOp
+	SenderLink, TargetLink LinkAddr
+	// An address that is not IPv4 is written as 0.0.0.0.
+	SenderIP, TargetIP netip.Addr
+	Greeting           Greeting
+}
+
+// Greeting is what ipoibd tells of itself after an Inverse ARP packet, where
+// other stacks see padding. The zero value means that there is none.
+type Greeting struct {
+	// Instance changes when the daemon restarts.
+	Instance uint32
+	// PathMTU is the largest that the sender's own link carries.
+	PathMTU roce.PathMTU
+	// MTU is the IP MTU of the sender's interface.
+	MTU uint16
+}
+
+const (
+	arpLen = 56
+	// arpPrefix is hardware type 32, protocol IPv4, and their address lengths.
+	arpPrefix = "\x00\x20\x08\x00\x14\x04"
+
+	greetingLen     = 12
+	greetingMagic   = "ipib"
+	greetingVersion = 1
+)
+
+// ParseARP reads the packet that follows a frame header. Padding is ignored.
+func ParseARP(b []byte) (ARP, error) {
+	if len(b) < arpLen || string(b[:len(arpPrefix)]) != arpPrefix {
+		return ARP{}, ErrMalformed
+	}
+	return ARP{
+		Op:         ARPOp(be.Uint16(b[6:])),
+		SenderLink: parseLinkAddr(b[8:]),
+		SenderIP:   netip.AddrFrom4([4]byte(b[28:])),
+		TargetLink: parseLinkAddr(b[32:]),
+		TargetIP:   netip.AddrFrom4([4]byte(b[52:])),
+		Greeting:   parseGreeting(b[arpLen:]),
+	}, nil
+}
+
+// parseGreeting accepts later versions too: they may only add to the end.
+func parseGreeting(b []byte) Greeting {
+	if len(b) < greetingLen || string(b[:4]) != greetingMagic || b[4] < greetingVersion || roce.PathMTUOfCode(b[5]) == 0 {
+		return Greeting{}
+	}
+	return Greeting{PathMTU: roce.PathMTUOfCode(b[5]), MTU: be.Uint16(b[6:]), Instance: be.Uint32(b[8:])}
+}
+
+// Append appends a, without a frame header.
+func (a *ARP) Append(b []byte) []byte {
+	b = be.AppendUint16(append(b, arpPrefix...), uint16(a.Op))
+	b = appendIPv4(a.SenderLink.Append(b), a.SenderIP)
+	b = appendIPv4(a.TargetLink.Append(b), a.TargetIP)
+	if g := a.Greeting; g != (Greeting{}) {
+		b = append(append(b, greetingMagic...), greetingVersion, g.PathMTU.Code())
+		b = be.AppendUint32(be.AppendUint16(b, g.MTU), g.Instance)
+	}
+	return b
+}
+
+func appendIPv4(b []byte, a netip.Addr) []byte {
+	var v4 [4]byte
+	if a.Is4() {
+		v4 = a.As4()
+	}
+	return append(b, v4[:]...)
+}
