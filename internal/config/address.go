@@ -1,0 +1,130 @@
+package config
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"regexp"
+	"strconv"
+	"strings"
+)
+
+var (
+	// The kernel allows more, but '%' is a template and the rest trips tools.
+	deviceName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.+@=-]*$`)
+	hostName   = regexp.MustCompile(`^([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}\.?$`)
+	// No host or device name looks like this, so it is a mistyped address.
+	addressLike = regexp.MustCompile(`^[0-9.]+$|[:/]`)
+)
+
+// parseUnicast reads the underlay address of a host.
+func parseUnicast(s string) (netip.Addr, error) {
+	if p, err := netip.ParsePrefix(s); err == nil {
+		return netip.Addr{}, fmt.Errorf("%s is a prefix; write one address, such as %s", p, p.Addr())
+	}
+	if _, err := netip.ParseAddrPort(s); err == nil {
+		return netip.Addr{}, fmt.Errorf("%s has a port; write the address alone, since all hosts share the port setting", quote(s))
+	}
+	a, err := netip.ParseAddr(s)
+	if err != nil {
+		return a, fmt.Errorf("%s is not an IP address; write it like 192.0.2.1 or 2001:db8::1", quote(s))
+	}
+	if a.Zone() != "" {
+		return a, fmt.Errorf("%s has a zone; write the address alone, and bind to the device", quote(s))
+	}
+	if a = a.Unmap(); !isUnicast(a) {
+		return a, fmt.Errorf("%s is not the address of one host; use a unicast address", a)
+	}
+	return a, nil
+}
+
+func isUnicast(a netip.Addr) bool {
+	return a.IsGlobalUnicast() || a.IsLinkLocalUnicast() || a.IsLoopback()
+}
+
+func parseBind(s string) (Bind, error) {
+	if addressLike.MatchString(s) {
+		a, err := parseUnicast(s)
+		return Bind{Addr: a}, err
+	}
+	name, err := parseDevice(s)
+	return Bind{Device: name}, err
+}
+
+func parsePeer(s string) (Peer, error) {
+	if addressLike.MatchString(s) {
+		a, err := parseUnicast(s)
+		return Peer{Addr: a}, err
+	}
+	name := strings.ToLower(s)
+	if len(name) > 253 || !hostName.MatchString(name) {
+		return Peer{}, fmt.Errorf("%s is neither an IP address nor a host name", quote(s))
+	}
+	return Peer{Name: name}, nil
+}
+
+func parseDevice(s string) (string, error) {
+	const longest = 15 // IFNAMSIZ less the NUL
+	if len(s) > longest {
+		return "", fmt.Errorf("%s is too long for a device name; use at most %d characters", quote(s), longest)
+	}
+	if !deviceName.MatchString(s) {
+		return "", fmt.Errorf("%s is not a device name; use letters, digits, '.', '-' and '_'", quote(s))
+	}
+	return s, nil
+}
+
+// parseAddress reads an address of the interface. The prefix length is never
+// guessed: a /32 would come up and reach nobody.
+func parseAddress(s string) (netip.Prefix, error) {
+	if a, err := netip.ParseAddr(s); err == nil && a.Zone() == "" {
+		usual := 64
+		if a.Is4() {
+			usual = 24
+		}
+		return netip.Prefix{}, fmt.Errorf("%s has no prefix length; write it like %s/%d", a, a, usual)
+	}
+	p, err := netip.ParsePrefix(s)
+	if err != nil || p.Addr().Is4In6() {
+		return p, fmt.Errorf("%s is not an address with a prefix length; write it like 198.51.100.1/24", quote(s))
+	}
+	if !isUnicast(p.Addr()) || p.Addr().IsLoopback() {
+		return p, fmt.Errorf("%s cannot be the address of an interface; use a unicast address", p)
+	}
+	return p, nil
+}
+
+func parseAllow(s string) (netip.Prefix, error) {
+	if a, err := netip.ParseAddr(s); err == nil && a.Zone() == "" {
+		a = a.Unmap()
+		return netip.PrefixFrom(a, a.BitLen()), nil
+	}
+	p, err := netip.ParsePrefix(s)
+	if err != nil || p.Addr().Is4In6() {
+		return p, fmt.Errorf("%s is not a prefix; write it like 192.0.2.0/24", quote(s))
+	}
+	return p.Masked(), nil
+}
+
+func parseGroup(s string) (netip.Addr, error) {
+	a, err := netip.ParseAddr(s)
+	if err != nil || !a.IsMulticast() || a.Zone() != "" {
+		return a, fmt.Errorf("%s is not a multicast address; use one like 239.192.0.1 or ff15::4791", quote(s))
+	}
+	return a.Unmap(), nil
+}
+
+func parseMetrics(s string) (Metrics, error) {
+	// Tools that rewrite YAML 1.1 turn a bare off into false.
+	if on, err := parseBool(s); err == nil && !on {
+		return Metrics{}, nil
+	}
+	host, port, err := net.SplitHostPort(strings.ToLower(s))
+	n, portErr := strconv.ParseUint(port, 10, 16)
+	_, addrErr := netip.ParseAddr(host)
+	isName := hostName.MatchString(host) && !addressLike.MatchString(host)
+	if err != nil || portErr != nil || n == 0 || (host != "" && addrErr != nil && !isName) {
+		return Metrics{}, fmt.Errorf("%s is not an address and port; write it like %s or :9791, or off", quote(s), DefaultMetrics)
+	}
+	return Metrics{Addr: s, Required: true}, nil
+}

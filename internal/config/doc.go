@@ -1,0 +1,10 @@
+// Package config turns flags and a YAML file into validated settings.
+//
+// Every setting has one row in the tables of setting.go. Flags and the file go
+// through the same rows, so both accept the same spellings and give the same
+// errors. Nothing here needs privileges or the network: peer names stay
+// unresolved and device names unchecked.
+//
+// It may import the protocol packages for their value types, and nothing that
+// touches the host.
+package config

@@ -1,0 +1,51 @@
+package config
+
+import (
+	"fmt"
+	"strings"
+)
+
+// Error is a refused setting: where it was written, why it is wrong and how
+// to put it right, in one line.
+type Error struct {
+	File  string // empty if the command line is at fault
+	Line  int    // 0 if the file as a whole is at fault
+	Key   string // the file's key, or the flag with its dashes
+	Cause error
+}
+
+func (e *Error) Error() string {
+	var b strings.Builder
+	if e.File != "" {
+		b.WriteString(e.File + ": ")
+	}
+	if e.Line > 0 {
+		fmt.Fprintf(&b, "line %d: ", e.Line)
+	}
+	if e.Key != "" {
+		b.WriteString(e.Key + ": ")
+	}
+	return b.String() + e.Cause.Error()
+}
+
+func (e *Error) Unwrap() error { return e.Cause }
+
+// origin is the place where a value was written.
+type origin struct {
+	file string
+	line int
+	key  string
+}
+
+func (o origin) errorf(format string, args ...any) error {
+	return &Error{File: o.file, Line: o.line, Key: o.key, Cause: fmt.Errorf(format, args...)}
+}
+
+// quote shows an operator's text in an error, which must stay one short line.
+func quote(s string) string {
+	const most = 64
+	if len(s) > most {
+		return fmt.Sprintf("%.*q...", most, s)
+	}
+	return fmt.Sprintf("%q", s)
+}

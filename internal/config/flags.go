@@ -1,0 +1,35 @@
+package config
+
+// LinkFlags are the flags that say how to join a link. The tags are kong's.
+// Values stay text until Load, which reads them exactly as it reads the file.
+type LinkFlags struct {
+	Config string   `placeholder:"FILE" help:"YAML configuration. Flags override it."`
+	Addr   []string `placeholder:"CIDR" sep:"none" help:"Address of the interface, such as 198.51.100.1/24. Repeatable."`
+	Peer   []string `placeholder:"IP|NAME" sep:"none" help:"Underlay address of another host. A host skips itself. Repeatable."`
+	Bind   []string `placeholder:"IP|DEVICE" sep:"none" help:"Underlay address to use (default: the route to the first peer). Repeatable."`
+	Allow  []string `placeholder:"CIDR" sep:"none" help:"Further underlay sources to let in. Repeatable."`
+	Group  *string  `placeholder:"IP" help:"Underlay multicast group that carries broadcast (default: none with --peer, else from the P_Key)."`
+	MTU    *string  `placeholder:"BYTES" help:"IP MTU (default: 65520; in datagram mode, from the path MTU)."`
+	PKey   *string  `name:"pkey" placeholder:"KEY" help:"Partition key (default: 0xffff)."`
+	QKey   *string  `name:"qkey" placeholder:"KEY" help:"Q_Key of the link (default: 0xb1b)."`
+	QPN    *string  `placeholder:"QPN" help:"UD QPN in the link-layer address (default: stable across restarts)."`
+	Port   *string  `placeholder:"PORT" help:"UDP port, the same on every host (default: 4791)."`
+	DSCP   *string  `placeholder:"0-63" help:"DSCP of all packets but CNPs (default: 0)."`
+}
+
+// Flags are all the flags that make a Config.
+type Flags struct {
+	LinkFlags `embed:""`
+
+	Name        *string `placeholder:"NAME" help:"Name of the interface (default: ib0)."`
+	Mode        *string `placeholder:"MODE" complete:"connected datagram" help:"connected or datagram (default: connected)."`
+	Connections *string `placeholder:"1-16" help:"Connections per peer (default: 1)."`
+	Workers     *string `placeholder:"0-16" help:"Data-path workers, at most one per connection (default: 0, by CPU count)."`
+	CNPDSCP     *string `name:"cnp-dscp" placeholder:"0-63" help:"DSCP of congestion notifications (default: 48)."`
+	Priority    *string `placeholder:"N" help:"Socket priority, for sites that classify by VLAN priority (default: 0)."`
+	MaxRate     *string `placeholder:"RATE" help:"Cap on the sending rate, such as 2gbit (default: none)."`
+	GSO         *bool   `negatable:"" help:"Let the kernel or NIC segment UDP (default: on)."`
+	Metrics     *string `placeholder:"ADDR" complete:"off" help:"Where to serve /metrics and /healthz, or off (default: 127.0.0.1:9791)."`
+	LogLevel    *string `placeholder:"LEVEL" complete:"debug info warn error" help:"debug, info, warn or error (default: info)."`
+	LogFormat   *string `placeholder:"FORMAT" complete:"console json" help:"console or json (default: console)."`
+}

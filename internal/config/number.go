@@ -1,0 +1,187 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"ipoibd/rc"
+	"ipoibd/roce"
+)
+
+// auto stands for a value that the daemon works out by itself.
+const auto = "auto"
+
+var (
+	leadingZero = regexp.MustCompile(`^0[0-9_]+$`)
+	bareHex     = regexp.MustCompile(`^[0-9a-fA-F]{1,8}$`)
+	barePKey    = regexp.MustCompile(`^8[0-9]{3}$`)
+	rateText    = regexp.MustCompile(`^([0-9]+(?:\.[0-9]+)?) ?([kmgt]?)(bit|bit/s|bits/s|b/s|bps|)$`)
+)
+
+// parseUint reads a decimal or 0x number from lo to hi.
+func parseUint(s string, lo, hi uint64) (uint64, error) {
+	if leadingZero.MatchString(s) {
+		// YAML 1.1 reads 026 as 22, and YAML 1.2 as 26.
+		return 0, fmt.Errorf("%s could be octal or decimal; drop the leading zero, or write hexadecimal with 0x", quote(s))
+	}
+	n, err := strconv.ParseUint(strings.TrimPrefix(s, "+"), 0, 64)
+	if errors.Is(err, strconv.ErrSyntax) {
+		return 0, fmt.Errorf("%s is not a whole number from %d to %d", quote(s), lo, hi)
+	}
+	if err != nil || n < lo || n > hi {
+		return 0, fmt.Errorf("%s is out of range; use %d to %d", quote(s), lo, hi)
+	}
+	return n, nil
+}
+
+// between returns a parser of the whole numbers from lo to hi.
+func between[N ~int | ~int64 | ~uint16](lo, hi N) func(string) (N, error) {
+	return func(s string) (N, error) {
+		n, err := parseUint(s, uint64(lo), uint64(hi))
+		return N(n), err
+	}
+}
+
+// orAuto lets a parser take "auto" for the zero value.
+func orAuto[V any](parse func(string) (V, error)) func(string) (V, error) {
+	return func(s string) (v V, err error) {
+		if strings.EqualFold(s, auto) {
+			return v, nil
+		}
+		return parse(s)
+	}
+}
+
+// parseKey reads a number that InfiniBand tools print in hexadecimal.
+func parseKey(s string, lo, hi uint64) (uint64, error) {
+	n, err := parseUint(s, lo, hi)
+	if err == nil {
+		return n, nil
+	}
+	if bareHex.MatchString(s) {
+		if n, _ := strconv.ParseUint(s, 16, 64); n >= lo && n <= hi {
+			return 0, fmt.Errorf("%s looks hexadecimal; write 0x%s", quote(s), s)
+		}
+	}
+	return 0, fmt.Errorf("%s is not a number from %#x to %#x", quote(s), lo, hi)
+}
+
+func parsePKey(s string) (roce.PKey, error) {
+	if barePKey.MatchString(s) {
+		// Linux names a child interface ib0.8001, and people copy that.
+		n, _ := strconv.Atoi(s)
+		return 0, fmt.Errorf("%s is ambiguous; write 0x%s, or %#04x if you mean decimal", s, s, n)
+	}
+	n, err := parseKey(s, 0, 0xffff)
+	if err == nil && !roce.PKey(n).Valid() {
+		return 0, fmt.Errorf("%s is the invalid P_Key (partition 0); use 0xffff, or 0x8001 to 0xfffe for a partition of your own", s)
+	}
+	return roce.PKey(n), err
+}
+
+func parseQKey(s string) (roce.QKey, error) {
+	n, err := parseKey(s, 0, math.MaxUint32)
+	return roce.QKey(n), err
+}
+
+// parseQPN leaves out QP0, QP1 and the multicast QPN.
+func parseQPN(s string) (roce.QPN, error) {
+	n, err := parseKey(s, 2, 0xfffffe)
+	return roce.QPN(n), err
+}
+
+func parseDSCP(s string) (DSCP, error) {
+	if n, err := parseUint(s, 64, 255); err == nil {
+		return 0, fmt.Errorf("%s is over 63 and looks like a TOS byte; its DSCP is %d", s, n>>2)
+	}
+	n, err := parseUint(s, 0, 63)
+	return DSCP(n), err
+}
+
+func parseBool(s string) (bool, error) {
+	switch strings.ToLower(s) {
+	case "true", "yes", "on", "1":
+		return true, nil
+	case "false", "no", "off", "0":
+		return false, nil
+	}
+	return false, fmt.Errorf("%s is neither true nor false", quote(s))
+}
+
+var rateUnits = []struct {
+	prefix string
+	size   rc.Rate
+}{{"t", 1e12}, {"g", 1e9}, {"m", 1e6}, {"k", 1e3}, {"", 1}}
+
+// parseRate reads tc's notation for bits per second.
+func parseRate(s string) (rc.Rate, error) {
+	m := rateText.FindStringSubmatch(strings.ToLower(s))
+	if m == nil {
+		return 0, fmt.Errorf("%s is not a rate; write it like 500mbit or 2.5gbit", quote(s))
+	}
+	number, prefix, unit := m[1], m[2], m[3]
+	switch {
+	case unit == "bps" || unit == "b/s":
+		// To tc, 2gbps is gigabytes; to everyone else, gigabits.
+		return 0, fmt.Errorf("%s could be bits or bytes; for bits write %.20s%sbit", quote(s), number, prefix)
+	case prefix+unit == "":
+		return 0, fmt.Errorf("%s has no unit; add bit, kbit, mbit or gbit", quote(s))
+	}
+	bits, err := strconv.ParseFloat(number, 64)
+	for _, u := range rateUnits {
+		if u.prefix == prefix {
+			bits *= float64(u.size)
+		}
+	}
+	if err != nil || bits < 100e3 || bits > 1e12 {
+		return 0, fmt.Errorf("%s is out of range; use 100kbit to 1tbit", quote(s))
+	}
+	return rc.Rate(math.Round(bits)), nil
+}
+
+func parseMaxRate(s string) (rc.Rate, error) {
+	switch strings.ToLower(s) {
+	case "none", "off", "0":
+		return 0, nil
+	}
+	return parseRate(s)
+}
+
+func showRate(r rc.Rate) string {
+	for _, u := range rateUnits {
+		if r >= u.size && r%u.size == 0 {
+			return fmt.Sprintf("%d%sbit", int64(r/u.size), u.prefix)
+		}
+	}
+	return "none"
+}
+
+func parsePeriod(s string) (time.Duration, error) {
+	d, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(s, " ", "")))
+	if err != nil || d < time.Microsecond || d > 10*time.Second {
+		return 0, fmt.Errorf("%s is not a time from 1us to 10s; write it like 500us or 2ms", quote(s))
+	}
+	return d, nil
+}
+
+func showPeriod(d time.Duration) string { return strings.Replace(d.String(), "µ", "u", 1) }
+
+// parseGain reads DCQCN's g, which the literature writes as a fraction.
+func parseGain(s string) (float64, error) {
+	over, under, isFraction := strings.Cut(s, "/")
+	g, err := strconv.ParseFloat(strings.TrimSpace(over), 64)
+	if err == nil && isFraction {
+		var d float64
+		d, err = strconv.ParseFloat(strings.TrimSpace(under), 64)
+		g /= d
+	}
+	if err == nil && g > 0 && g <= 1 {
+		return g, nil
+	}
+	return 0, fmt.Errorf("%s is not above 0 and at most 1; write it like 1/16 or 0.0625", quote(s))
+}

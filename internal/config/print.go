@@ -1,0 +1,91 @@
+package config
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v4"
+)
+
+// YAML returns every setting as a file that loads to the same values. A
+// comment says what each automatic value will come to.
+func (c Config) YAML() ([]byte, error) {
+	top := mapping(deviceSettings, &c, c.notes())
+	interfaces := &yaml.Node{Kind: yaml.SequenceNode}
+	for _, i := range c.Interfaces {
+		interfaces.Content = append(interfaces.Content, mapping(interfaceSettings, &i, i.notes()))
+	}
+	top.Content = append(top.Content,
+		scalar("dcqcn"), mapping(dcqcnSettings, &c.DCQCN, nil),
+		scalar("interfaces"), interfaces)
+	return yaml.Dump(top, yaml.WithCompactSeqIndent(false), yaml.WithLineWidth(-1))
+}
+
+func mapping[T any](settings []setting[T], from *T, notes map[string]string) *yaml.Node {
+	m := &yaml.Node{Kind: yaml.MappingNode}
+	for _, s := range settings {
+		node := &yaml.Node{Kind: yaml.SequenceNode, Style: yaml.FlowStyle}
+		for _, word := range s.show(from) {
+			node.Content = append(node.Content, scalar(word))
+		}
+		if !s.isList {
+			node = node.Content[0]
+		}
+		node.LineComment = notes[s.key]
+		m.Content = append(m.Content, scalar(s.key), node)
+	}
+	return m
+}
+
+func scalar(text string) *yaml.Node {
+	n := &yaml.Node{Kind: yaml.ScalarNode, Value: text}
+	if strings.EqualFold(text, "null") { // a lawful host or device name
+		n.Style = yaml.DoubleQuotedStyle
+	}
+	return n
+}
+
+func (c Config) notes() map[string]string {
+	if c.Workers == c.WorkerCount() {
+		return nil
+	}
+	return map[string]string{"workers": fmt.Sprintf("%d here; at most one per connection", c.WorkerCount())}
+}
+
+func (i Interface) notes() map[string]string {
+	notes := map[string]string{}
+	if len(i.Bind) == 0 {
+		notes["bind"] = "the route to the first peer"
+	}
+	if len(i.Peers) == 0 {
+		notes["peers"] = "any host on the underlay's subnet"
+	}
+	if !i.Group.IsValid() {
+		notes["group"] = i.defaultGroups()
+	}
+	if i.MTU == 0 {
+		notes["mtu"] = "the path MTU less 4, but at least 1280"
+	}
+	if i.QPN == 0 {
+		notes["qpn"] = "stable across restarts"
+	}
+	return notes
+}
+
+func (i Interface) defaultGroups() string {
+	if len(i.Peers) > 0 {
+		return "none: a broadcast is copied to each peer"
+	}
+	p := i.PKey.Partition()
+	v4 := netip.AddrFrom4([4]byte{239, 192, byte(p >> 8), byte(p)})
+	v6 := fmt.Sprintf("ff12:401b:%x::ffff:ffff", p|0x8000)
+	switch {
+	case !slices.ContainsFunc(i.Bind, func(b Bind) bool { return !b.Addr.Is4() }):
+		return v4.String()
+	case !slices.ContainsFunc(i.Bind, func(b Bind) bool { return !b.Addr.Is6() }):
+		return v6
+	}
+	return fmt.Sprintf("%s on IPv4, %s on IPv6", v4, v6)
+}

@@ -1,0 +1,320 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+	"go.yaml.in/yaml/v4"
+)
+
+const (
+	maxFileSize = 1 << 20
+	// maxNodes bounds the document with its aliases expanded. The largest real
+	// one, every interface with a full list of peers, is smaller.
+	maxNodes = 1 << 18
+	maxDepth = 32
+)
+
+func readFile(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, fileError(err)
+	}
+	defer f.Close()
+	text, err := io.ReadAll(io.LimitReader(f, maxFileSize+1))
+	if err != nil {
+		return nil, fileError(err)
+	}
+	if len(text) > maxFileSize {
+		return nil, errors.New("larger than 1 MiB, so not a configuration; check the path given to --config")
+	}
+	return text, nil
+}
+
+func fileError(err error) error {
+	cause := errors.Unwrap(err) // without the path, which Error adds
+	if errors.Is(err, fs.ErrPermission) {
+		return fmt.Errorf("%w; make it readable by uid %d", cause, os.Geteuid())
+	}
+	return fmt.Errorf("%w; give --config the path of a YAML file", cause)
+}
+
+// applyYAML walks the node tree instead of decoding into a struct, to keep
+// each value's line and its text as written.
+func (d *draft) applyYAML(text []byte) error {
+	root, err := d.parseYAML(text)
+	if err != nil || root == nil {
+		return err
+	}
+	entries, err := d.entries(root, "")
+	if err != nil {
+		return err
+	}
+	for _, e := range entries {
+		if err := d.applyTop(e); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// parseYAML returns the root of the only document, or nil if there is none.
+func (d *draft) parseYAML(text []byte) (*yaml.Node, error) {
+	var documents []yaml.Node
+	if err := yaml.Load(text, &documents, yaml.WithAllDocuments()); err != nil {
+		return nil, d.syntaxError(err)
+	}
+	var root *yaml.Node
+	for _, doc := range documents {
+		if len(doc.Content) == 0 || isNull(doc.Content[0]) {
+			continue
+		}
+		if root != nil {
+			return nil, d.at(&doc, "").errorf("a second YAML document starts here; remove the --- and merge the two")
+		}
+		root = doc.Content[0]
+	}
+	if root == nil {
+		return nil, nil
+	}
+	budget := maxNodes
+	return root, d.checkSize(root, &budget, 0)
+}
+
+func (d *draft) syntaxError(err error) error {
+	syntax, ok := errors.AsType[*yaml.LoadError](err)
+	if !ok {
+		return origin{file: d.file}.errorf("not valid YAML: %w", err)
+	}
+	at := origin{file: d.file, line: syntax.Mark.Line}
+	switch {
+	case syntax.Stage == yaml.ReaderStage:
+		return at.errorf("%s; save the file as UTF-8 text", syntax.Message)
+	case syntax.ContextMsg != "" && syntax.ContextMark.Line != at.line:
+		return at.errorf("not valid YAML: %s (%s from line %d)", syntax.Message, syntax.ContextMsg, syntax.ContextMark.Line)
+	}
+	return at.errorf("not valid YAML: %s; check the colons, and indent with spaces", syntax.Message)
+}
+
+// checkSize refuses alias bombs and cycles, so that later walks need no limit.
+func (d *draft) checkSize(n *yaml.Node, budget *int, depth int) error {
+	if *budget -= 1 + len(resolve(n).Value)/16; *budget < 0 || depth > maxDepth {
+		return d.at(n, "").errorf("too large or too deep with its aliases expanded; write the values out")
+	}
+	for _, child := range resolve(n).Content {
+		if err := d.checkSize(child, budget, depth+1); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func resolve(n *yaml.Node) *yaml.Node {
+	if n.Kind == yaml.AliasNode {
+		return n.Alias
+	}
+	return n
+}
+
+func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
+
+func (d *draft) at(n *yaml.Node, key string) origin {
+	return origin{file: d.file, line: n.Line, key: key}
+}
+
+// entry is one key of a mapping, in its canonical spelling, and its value.
+type entry struct {
+	origin
+	node *yaml.Node
+}
+
+// entries lists a mapping's keys, followed by those it merges in with "<<".
+func (d *draft) entries(n *yaml.Node, parent string) ([]entry, error) {
+	if n = resolve(n); isNull(n) {
+		return nil, nil
+	}
+	if n.Kind != yaml.MappingNode {
+		return nil, d.at(n, parent).errorf(`expected lines of "key: value", with a space after the colon`)
+	}
+	var own, merged []entry
+	lines := map[string]int{}
+	for pair := range slices.Chunk(n.Content, 2) {
+		name, node := resolve(pair[0]), resolve(pair[1])
+		if name.ShortTag() == "!!merge" {
+			for _, source := range items(node) {
+				more, err := d.entries(source, parent)
+				if err != nil {
+					return nil, err
+				}
+				merged = append(merged, more...)
+			}
+			continue
+		}
+		key := strings.ToLower(strings.ReplaceAll(strings.TrimSpace(name.Value), "-", "_"))
+		if first, ok := lines[key]; ok {
+			return nil, d.at(pair[0], "").errorf("%s is already set on line %d; keep one of the two", quote(key), first)
+		}
+		lines[key] = pair[0].Line
+		own = append(own, entry{d.at(pair[0], key), node})
+	}
+	for _, e := range merged {
+		if _, ok := lines[e.key]; !ok {
+			lines[e.key] = e.line
+			own = append(own, e)
+		}
+	}
+	return own, nil
+}
+
+// items lets one value stand for a list of one.
+func items(n *yaml.Node) []*yaml.Node {
+	switch {
+	case isNull(n):
+		return nil
+	case n.Kind == yaml.SequenceNode:
+		return n.Content
+	}
+	return []*yaml.Node{n}
+}
+
+func (d *draft) applyTop(e entry) error {
+	switch e.key {
+	case "interfaces":
+		return d.applyInterfaces(e)
+	case "dcqcn":
+		return d.applyDCQCN(e)
+	}
+	if s, ok := find(deviceSettings, e.key); ok {
+		return applyEntry(s, &d.device, e)
+	}
+	s, ok := find(interfaceSettings, e.key)
+	if !ok || s.traits&inherited == 0 {
+		return unknownKey(e, atTop)
+	}
+	d.shared.written[e.key] = e.origin
+	return applyEntry(s, &d.shared.Interface, e)
+}
+
+func (d *draft) applyDCQCN(section entry) error {
+	entries, err := d.entries(section.node, section.key)
+	if err != nil {
+		return err
+	}
+	for _, e := range entries {
+		s, ok := find(dcqcnSettings, e.key)
+		if !ok {
+			return unknownKey(e, inDCQCN)
+		}
+		if err := applyEntry(s, &d.device.DCQCN, e); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *draft) applyInterfaces(section entry) error {
+	for n, item := range items(section.node) {
+		if n == MaxInterfaces {
+			return d.at(item, section.key).errorf("more than %d interfaces; run a second daemon on another address for the rest", MaxInterfaces)
+		}
+		entries, err := d.entries(item, section.key)
+		if err != nil {
+			return err
+		}
+		if len(entries) == 0 {
+			return d.at(item, section.key).errorf("an empty item; give it a name, or remove it")
+		}
+		i := d.addInterface(d.at(item, section.key))
+		for _, e := range entries {
+			s, ok := find(interfaceSettings, e.key)
+			if !ok {
+				return unknownKey(e, inInterface)
+			}
+			i.written[e.key] = e.origin
+			if err := applyEntry(s, &i.Interface, e); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func applyEntry[T any](s setting[T], target *T, e entry) error {
+	var values []value
+	for _, item := range items(e.node) {
+		at := origin{file: e.file, line: item.Line, key: e.key}
+		if item = resolve(item); item.Kind != yaml.ScalarNode || isNull(item) {
+			return at.errorf("expected a plain value here; check the indentation, and quote a value that has brackets or ends in a colon")
+		}
+		values = append(values, value{item.Value, at})
+	}
+	switch {
+	case s.isList:
+	case len(values) == 0:
+		return e.errorf("has no value; give one, or remove the line for the default")
+	case len(values) > 1:
+		return e.errorf("takes one value, not a list")
+	}
+	return s.assign(target, values)
+}
+
+// place is a part of the file, worded to follow "belongs".
+type place string
+
+const (
+	atTop       place = "at the top level"
+	inInterface place = "in an item of interfaces"
+	inDCQCN     place = "under dcqcn"
+)
+
+// spelling is a word that an operator may have meant as key.
+type spelling struct {
+	word, key string
+	place     place
+}
+
+func spellings() []spelling {
+	all := []spelling{{"interfaces", "interfaces", atTop}, {"dcqcn", "dcqcn", atTop}}
+	for _, s := range deviceSettings {
+		all = append(all, spelling{s.key, s.key, atTop})
+	}
+	for _, s := range interfaceSettings {
+		for _, word := range []string{s.key, s.flag()[2:]} {
+			if s.traits&inherited != 0 {
+				all = append(all, spelling{word, s.key, atTop})
+			}
+			all = append(all, spelling{word, s.key, inInterface})
+		}
+	}
+	for _, s := range dcqcnSettings {
+		all = append(all, spelling{s.key, s.key, inDCQCN})
+	}
+	return all
+}
+
+// unknownKey names the nearest known key, preferring one that is valid here.
+func unknownKey(e entry, here place) error {
+	word := fmt.Sprintf("%.32s", e.key)
+	cost := func(s spelling) int {
+		n := 2 * levenshtein.ComputeDistance(word, s.word)
+		if s.place != here {
+			n++
+		}
+		return n
+	}
+	nearest := slices.MinFunc(spellings(), func(a, b spelling) int { return cost(a) - cost(b) })
+	at := origin{file: e.file, line: e.line}
+	switch {
+	case nearest.key == e.key:
+		return e.errorf("belongs %s; move it there", nearest.place)
+	case nearest.place != here:
+		return at.errorf("unknown key %s; did you mean %q, %s?", quote(e.key), nearest.key, nearest.place)
+	}
+	return at.errorf("unknown key %s; did you mean %q?", quote(e.key), nearest.key)
+}
