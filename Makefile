@@ -1,0 +1,83 @@
+# "make help" lists the targets. Those that make network namespaces need root.
+
+ifndef GO
+GO := $(shell scripts/find-go)
+endif
+ifeq ($(GO),)
+$(error Go was not found: install it from https://go.dev/dl, or say where it is with "make GO=/path/to/go")
+endif
+# Tests and scripts call go by name, and sudo resets PATH.
+export PATH := $(shell $(GO) env GOROOT)/bin:$(PATH):/usr/sbin:/sbin
+
+ifndef VERSION
+VERSION := $(shell git describe --tags --always --dirty 2>/dev/null || echo devel)
+endif
+LDFLAGS = -X main.version=$(VERSION)
+
+# Tools are built once for each version, outside the checkout and go.mod.
+TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ipoibd
+GOLANGCI_VERSION := v2.15.0
+GOLANGCI := $(TOOLS)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
+
+LAB_PACKAGES := iproute2 iputils-ping nftables ethtool
+BUILD_TAGS := interop,soak
+FUZZTIME ?= 30s
+BENCHFLAGS ?=
+
+WITH_BINARY := IPOIBD_BINARY=$(CURDIR)/bin/ipoibd
+
+.PHONY: build demo test lint interop bench soak fuzz clean help root
+
+build: ## Build a static bin/ipoibd
+	CGO_ENABLED=0 $(GO) build -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o bin/ipoibd ./cmd/ipoibd
+	@[ -z "$$SUDO_UID" ] || chown -R --reference=. bin 2>/dev/null || true
+
+demo: root build ## Link two namespaces and send traffic between them (root)
+	bin/ipoibd demo
+
+# The simulator has one goroutine and e2e only drives other processes, so the
+# race detector would slow them and find nothing.
+test: root build ## Run the unit, simulator and end-to-end tests (root)
+	@scripts/need $(LAB_PACKAGES) gcc libc6-dev
+	$(GO) mod download
+	CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $$($(GO) list ./... | grep -Ev '/(e2e|internal/sim)$$')
+	scripts/go-test ./internal/sim
+	$(WITH_BINARY) scripts/go-test -parallel 6 -timeout 15m ./e2e
+
+lint: $(GOLANGCI) ## Run the static checks
+	$(GO) mod tidy -diff
+	$(GO) build -buildvcs=false ./...
+	GOARCH=arm64 $(GO) build -buildvcs=false ./...
+	$(GO) vet -tags $(BUILD_TAGS) ./...
+	$(GOLANGCI) run --build-tags $(BUILD_TAGS) ./...
+
+$(GOLANGCI):
+	CGO_ENABLED=0 GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
+
+interop: root build ## Test against Linux's IPoIB driver, tshark, Scapy and Prometheus (root)
+	@scripts/need $(LAB_PACKAGES) $$(sed 's/#.*//' interop/packages.txt)
+	$(GO) mod download
+	interop/rxe-lab/ipoib-rxe/build
+	$(WITH_BINARY) scripts/go-test -tags interop -timeout 20m ./interop/...
+
+bench: root build ## Compare with wireguard-go, VXLAN and the bare link; BENCHFLAGS=-h for choices (root)
+	@scripts/need $(LAB_PACKAGES) iperf3
+	$(GO) run -buildvcs=false ./bench -ipoibd bin/ipoibd -tools $(TOOLS) $(BENCHFLAGS)
+
+soak: root build ## Run the long tests (root)
+	@scripts/need $(LAB_PACKAGES)
+	$(WITH_BINARY) $(GO) test -v -count=1 -p 1 -timeout 0 -tags soak -run Soak ./internal/sim ./e2e
+
+fuzz: ## Run every fuzz target for FUZZTIME
+	scripts/fuzz $(FUZZTIME)
+
+clean: ## Remove what was built
+	rm -rf bin dist .cache
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 12
+
+root:
+	@[ "$$(id -u)" = 0 ] || { echo 'This makes network namespaces, which needs root: run "sudo make $(MAKECMDGOALS)".' >&2; exit 1; }
+
+-include packaging/packaging.mk
