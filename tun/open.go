@@ -37,6 +37,12 @@ func (d *Device) openQueues(name string, count int, existing *netlink.Tuntap) er
 	if err := attach(first, name, flags); err != nil {
 		return err
 	}
+	if existing == nil {
+		// Any user may add a queue to a device that has no owner.
+		if err := unix.IoctlSetInt(first, unix.TUNSETOWNER, os.Geteuid()); err != nil {
+			return explain("set the owner of "+name, err)
+		}
+	}
 	for range count {
 		fd, err := openQueue(name, d.persistent)
 		if err != nil {
