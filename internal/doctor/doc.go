@@ -1,0 +1,9 @@
+// Package doctor says what on a host would stop or slow the daemon, and how to
+// fix it.
+//
+// It changes nothing, binds no port and sends no packet, apart from resolving
+// peer names. It examines the calling thread's network namespace, with the
+// caller's privileges.
+//
+// It may import internal/config, internal/underlay and roce.
+package doctor
