@@ -1,0 +1,98 @@
+package main
+
+import (
+	"regexp"
+	"strconv"
+
+	"ipoibd/internal/lab"
+)
+
+func speedScenarios() []scenario {
+	return []scenario{
+		oneStream(),
+		throughput("tcp-9000", "One TCP stream, link MTU 9000", timesWireguard(2), lab.Link{MTU: 9000}),
+		throughput("tcp-streams", "Eight TCP streams", timesWireguard(2), lab.Link{}, "--parallel", "8"),
+		throughput("tcp-both", "TCP in both directions at once", timesWireguard(2), lab.Link{}, "--bidir"),
+		throughput("tcp-no-offload", "One TCP stream, offloads off", []target{{versus: wireguard}}, lab.Link{NoOffloads: true}),
+		roundTrip(),
+		smallPackets(),
+	}
+}
+
+func timesWireguard(n float64) []target { return []target{{atLeast: n, versus: wireguard}} }
+func halfOfWireguard() []target         { return []target{{atMost: 0.5, versus: wireguard}} }
+
+func throughput(name, title string, targets []target, link lab.Link, args ...string) scenario {
+	return scenario{
+		name: name,
+		rows: []row{{name: name, title: title, unit: "Gbit/s", targets: targets, charted: true}},
+		run: func(t *trial) {
+			a, b := lab.Pair(t, link)
+			n := t.connect(b, a)
+			t.record(name, t.iperf(a, b, n.address(b), args...).wait().Rate/1e9)
+		},
+	}
+}
+
+// oneStream also takes what that stream costs in processor time and memory.
+func oneStream() scenario {
+	return scenario{
+		name: "tcp-1500",
+		rows: []row{
+			{name: "tcp-1500", title: "One TCP stream, link MTU 1500", unit: "Gbit/s", charted: true,
+				targets: append(timesWireguard(3), target{versus: vxlan})},
+			{name: "cpu-tunnel", title: "CPU of both daemons", unit: "s/GiB", targets: halfOfWireguard()},
+			{name: "cpu-machine", title: "CPU of the whole machine, iperf3 included", unit: "s/GiB", targets: []target{{versus: wireguard}}},
+			{name: "memory", title: "Peak memory of the larger daemon", unit: "MiB", targets: []target{{atMost: 48}}},
+		},
+		run: func(t *trial) {
+			a, b := lab.Pair(t, lab.Link{})
+			n := t.connect(b, a)
+			tunnel, machine := n.cpu(), machineCPU(t)
+			got := t.iperf(a, b, n.address(b)).wait()
+			gib := got.Bytes / (1 << 30)
+			t.record("tcp-1500", got.Rate/1e9)
+			t.record("cpu-machine", (machineCPU(t)-machine).Seconds()/gib)
+			if len(n.processes) == 0 {
+				return
+			}
+			t.record("cpu-tunnel", (n.cpu()-tunnel).Seconds()/gib)
+			_, receiver := n.processes[0].Memory()
+			_, sender := n.processes[1].Memory()
+			t.record("memory", float64(max(sender, receiver))/(1<<20))
+		},
+	}
+}
+
+var meanRoundTrip = regexp.MustCompile(`rtt min/avg/max/mdev = [\d.]+/([\d.]+)/`)
+
+func roundTrip() scenario {
+	return scenario{
+		name: "ping",
+		rows: []row{{name: "ping", title: "Mean round trip of ping -f -c 3000", unit: "µs", targets: halfOfWireguard(), charted: true}},
+		run: func(t *trial) {
+			a, b := lab.Pair(t, lab.Link{})
+			out := a.Run("ping", "-n", "-q", "-f", "-c", "3000", t.connect(b, a).address(b).String())
+			m := meanRoundTrip.FindStringSubmatch(out)
+			if m == nil {
+				t.Fatalf("no round trip in %s", out)
+			}
+			ms, err := strconv.ParseFloat(m[1], 64)
+			t.check(err)
+			t.record("ping", ms*1000)
+		},
+	}
+}
+
+func smallPackets() scenario {
+	const size = 64
+	return scenario{
+		name: "udp",
+		rows: []row{{name: "udp", title: "64-byte UDP packets delivered", unit: "thousand/s", targets: timesWireguard(1), charted: true}},
+		run: func(t *trial) {
+			a, b := lab.Pair(t, lab.Link{})
+			got := t.iperf(a, b, t.connect(b, a).address(b), "--udp", "--bitrate", "0", "--length", strconv.Itoa(size)).wait()
+			t.record("udp", got.Bytes/size/got.Seconds/1000)
+		},
+	}
+}
