@@ -1,0 +1,41 @@
+//go:build interop
+
+package interop
+
+import (
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"ipoibd/internal/lab"
+)
+
+// linuxModule is the path of Linux's IPoIB driver, built for the guest.
+var linuxModule string
+
+func TestMain(m *testing.M) {
+	// Both builds may need to download, which nothing can after Isolate.
+	if _, err := lab.Build(); err != nil {
+		log.Fatal(err)
+	}
+	var err error
+	if linuxModule, err = buildGuest(); err != nil {
+		log.Fatal(err)
+	}
+	lab.Isolate()
+	m.Run()
+}
+
+// buildGuest builds the guest and the driver, unless they are in the cache.
+func buildGuest() (module string, err error) {
+	cmd := exec.Command("rxe-lab/ipoib-rxe/build")
+	cmd.Stderr = os.Stderr
+	out, err := cmd.Output()
+	if err != nil {
+		return "", fmt.Errorf(`building the guest: %w ("make interop" installs what that needs)`, err)
+	}
+	return strings.TrimSpace(string(out)), nil
+}
