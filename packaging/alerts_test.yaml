@@ -1,0 +1,143 @@
+# promtool test rules packaging/alerts_test.yaml
+#
+# Each case has a series that must fire and others that must not.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: a dead daemon, but no other job
+    interval: 1m
+    input_series:
+      - {series: 'up{job="ipoibd", instance="a:9791"}', values: 1 0x10}
+      - {series: 'up{job="ipoibd", instance="b:9791"}', values: 1x10}
+      - {series: 'up{job="node", instance="a:9100"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: IpoibdDown, eval_time: 2m, exp_alerts: []}
+      - alertname: IpoibdDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a:9791", job: ipoibd}
+            exp_annotations:
+              summary: "ipoibd on a:9791 does not answer. See its log."
+
+  - name: a crash loop, but no other program's
+    interval: 1m
+    input_series:
+      - {series: 'process_start_time_seconds{job="ipoibd", instance="a:9791"}', values: 0+60x10}
+      - {series: 'ipoibd_build_info{job="ipoibd", instance="a:9791"}', values: 1x10}
+      - {series: 'process_start_time_seconds{job="node", instance="a:9100"}', values: 0+60x10}
+    alert_rule_test:
+      - {alertname: IpoibdRestarting, eval_time: 2m, exp_alerts: []}
+      - alertname: IpoibdRestarting
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:9791", job: ipoibd}
+            exp_annotations:
+              summary: "ipoibd on a:9791 keeps restarting. See its log."
+
+  - name: a lost underlay, but not a flap
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_state_id{instance="a:9791", device="ib0"}', values: 4 2x10}
+      - {series: 'ipoibd_state_id{instance="a:9791", device="ib1"}', values: 4 4 4 4 1 4}
+    alert_rule_test:
+      - {alertname: IpoibdInterfaceNotActive, eval_time: 2m, exp_alerts: []}
+      - alertname: IpoibdInterfaceNotActive
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a:9791", device: ib0}
+            exp_annotations:
+              summary: "ib0 on a:9791 is down or has no underlay address."
+
+  - name: a silent listed peer, but not a discovered one
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_peer_up{instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1 0x10}
+      - {series: 'ipoibd_peer_listed{instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 0x10}
+      - {series: 'ipoibd_peer_up{instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 1x10}
+      - {series: 'ipoibd_peer_listed{instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: IpoibdPeerDown, eval_time: 2m, exp_alerts: []}
+      - alertname: IpoibdPeerDown
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:9791", device: ib0, peer: 192.0.2.2}
+            exp_annotations:
+              summary: "ib0 on a:9791 does not hear from 192.0.2.2."
+
+  - name: a duplicate address, at once
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_duplicate_addresses{instance="a:9791", device="ib0"}', values: 0 0 1}
+    alert_rule_test:
+      - {alertname: IpoibdDuplicateAddress, eval_time: 1m, exp_alerts: []}
+      - alertname: IpoibdDuplicateAddress
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: "a:9791", device: ib0}
+            exp_annotations:
+              summary: "Another host claims an address of ib0 on a:9791."
+
+  - name: heavy loss, but not light loss or an idle link
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_retransmitted_packets_total{instance="a:9791", device="ib0"}', values: 0+3000x20}
+      - {series: 'ipoibd_port_packets_transmitted_total{instance="a:9791", device="ib0"}', values: 0+60000x20}
+      - {series: 'ipoibd_retransmitted_packets_total{instance="a:9791", device="ib1"}', values: 0+300x20}
+      - {series: 'ipoibd_port_packets_transmitted_total{instance="a:9791", device="ib1"}', values: 0+60000x20}
+      - {series: 'ipoibd_retransmitted_packets_total{instance="a:9791", device="ib2"}', values: 0+6x20}
+      - {series: 'ipoibd_port_packets_transmitted_total{instance="a:9791", device="ib2"}', values: 0+12x20}
+    alert_rule_test:
+      - {alertname: IpoibdPacketLoss, eval_time: 9m, exp_alerts: []}
+      - alertname: IpoibdPacketLoss
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:9791", device: ib0}
+            exp_annotations:
+              summary: "ib0 on a:9791 resends 5% of its packets."
+
+  - name: steady corruption, but not one packet
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_rx_icrc_encapsulated_errors_total{instance="a:9791", device="ib0"}', values: 0+1x20}
+      - {series: 'ipoibd_rx_icrc_encapsulated_errors_total{instance="a:9791", device="ib1"}', values: 0x12 1x8}
+    alert_rule_test:
+      - {alertname: IpoibdCorruptPackets, eval_time: 9m, exp_alerts: []}
+      - alertname: IpoibdCorruptPackets
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:9791", device: ib0}
+            exp_annotations:
+              summary: "ib0 on a:9791 gets packets with a wrong ICRC. Look for NAT, or try gso: false on the sender."
+
+  - name: a wrong key, but no other drop
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="pkey_violation"}', values: 0+12x20}
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="qkey_violation"}', values: 5x20}
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="not_allowed"}', values: 0+12x20}
+    alert_rule_test:
+      - {alertname: IpoibdKeyMismatch, eval_time: 14m, exp_alerts: []}
+      - alertname: IpoibdKeyMismatch
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: "a:9791", device: ib0, reason: pkey_violation}
+            exp_annotations:
+              summary: "ib0 on a:9791 refuses packets for pkey_violation."
+
+  - name: a full socket, but not the drops that keep a queue short
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="socket_full"}', values: 0+600x20}
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="no_buffer"}', values: 0+6x20}
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="queue_delay"}', values: 0+600x20}
+    alert_rule_test:
+      - {alertname: IpoibdOverloaded, eval_time: 9m, exp_alerts: []}
+      - alertname: IpoibdOverloaded
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: "a:9791", device: ib0, reason: socket_full}
+            exp_annotations:
+              summary: "ib0 on a:9791 drops packets for socket_full."

@@ -1,0 +1,32 @@
+# Copy this file to /etc/ipoibd/ipoibd.yaml and change the addresses. Then:
+#
+#   ipoibd check --config /etc/ipoibd/ipoibd.yaml
+#   systemctl enable --now ipoibd
+#
+# Settings that are commented out show their default, unless marked "example".
+
+# The Ethernet addresses of the hosts on the link. A host skips itself, so one
+# list serves all. Only these hosts, and those under allow, are let in.
+peers: [192.0.2.1, 192.0.2.2]
+
+# The addresses or devices to use; by default, the route to the first peer.
+# With bind and no peers, the hosts of one segment find each other by multicast.
+#bind: eth0                  # example
+#allow: [203.0.113.0/24]     # example
+
+interfaces:
+  - name: ib0
+    addresses: [198.51.100.1/24]   # different on every host
+    #mode: connected
+    #mtu: 65520
+    #pkey: 0xffff
+
+#port: 4791
+#connections: 1              # per peer; more spread the load over cores and paths
+#dscp: 0
+#cnp_dscp: 48
+#max_rate: 2gbit             # example
+
+#metrics: 127.0.0.1:9791
+#log_level: info
+#log_format: console
