@@ -1,0 +1,61 @@
+package rc
+
+import (
+	"math"
+	"time"
+
+	"ipoibd/roce"
+)
+
+const (
+	// pacerBurst is how much sending time the pacer gathers before it wakes
+	// its caller. Each wake-up costs system calls.
+	pacerBurst = 200 * time.Microsecond
+	// pacerDepth is how much a caller that wakes late can make up for.
+	pacerDepth = time.Millisecond
+)
+
+// pacer is a token bucket. A packet may overdraw it, so any rate can send.
+type pacer struct {
+	credit   float64 // bytes
+	at       roce.Time
+	resumeAt roce.Time
+	wakeAt   roce.Time // resumeAt, if data is waiting for it
+}
+
+// allowance returns how many bytes may leave now. A rate of 0 is no limit.
+func (p *pacer) allowance(now roce.Time, rate Rate) int {
+	if rate == 0 {
+		p.credit, p.at = 0, now
+		return math.MaxInt
+	}
+	p.credit = min(p.credit+rate.bytesIn(now.Sub(p.at)), rate.bytesIn(pacerDepth))
+	p.at = now
+	if now < p.resumeAt {
+		return 0
+	}
+	return max(int(p.credit), 1)
+}
+
+// spend charges what left after a call of allowance. Waiting says that more would have.
+func (p *pacer) spend(now roce.Time, rate Rate, bytes int, waiting bool) {
+	p.wakeAt = roce.Never
+	if rate == 0 {
+		return
+	}
+	p.credit -= float64(bytes)
+	if bytes > 0 && p.credit < 1 {
+		p.resumeAt = now.Add(time.Duration(-p.credit/rate.bytesIn(1)) + pacerBurst)
+	}
+	if waiting && now < p.resumeAt {
+		p.wakeAt = p.resumeAt
+	}
+}
+
+// forgive ends a wait that was reckoned at a rate which no longer applies.
+func (p *pacer) forgive() {
+	p.credit, p.resumeAt = 0, p.at
+	if p.wakeAt != roce.Never {
+		p.wakeAt = p.at
+	}
+}
