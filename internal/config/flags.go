@@ -32,4 +32,8 @@ type Flags struct {
 	Metrics     *string `placeholder:"ADDR" complete:"off" help:"Where to serve /metrics and /healthz, or off (default: 127.0.0.1:9791)."`
 	LogLevel    *string `placeholder:"LEVEL" complete:"debug info warn error" help:"debug, info, warn or error (default: info)."`
 	LogFormat   *string `placeholder:"FORMAT" complete:"console json" help:"console or json (default: console)."`
+
+	// NoUnderlay accepts an interface with neither bind nor peers, which the
+	// doctor can examine though no daemon can run it.
+	NoUnderlay bool `kong:"-"`
 }

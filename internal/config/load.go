@@ -83,6 +83,9 @@ func (d *draft) finish(flags Flags) (Config, error) {
 		if i.Mode == Connected && i.MTU == 0 {
 			i.MTU = MaxMTU
 		}
+		if len(i.Bind)+len(i.Peers) == 0 && !flags.NoUnderlay {
+			return Config{}, i.missingUnderlay()
+		}
 		if err := i.validate(d.interfaces[:n]); err != nil {
 			return Config{}, err
 		}
@@ -147,16 +150,17 @@ func (f Flags) byKey() map[string][]string {
 	return given
 }
 
+func (i *draftInterface) missingUnderlay() error {
+	if i.start.file == "" {
+		return i.start.errorf("no underlay to run on; give --peer with another host's address, --bind with this host's, or --config")
+	}
+	return i.start.errorf("%s has no underlay to run on; set peers to the other hosts' addresses, or bind to this host's", i.Name)
+}
+
 // validate checks what no single setting can: the interface as a whole, and
 // against those before it.
 func (i *draftInterface) validate(earlier []*draftInterface) error {
 	const ipv6MinMTU = 1280
-	if len(i.Bind) == 0 && len(i.Peers) == 0 {
-		if i.start.file == "" {
-			return i.start.errorf("no underlay to run on; give --peer with another host's address, --bind with this host's, or --config")
-		}
-		return i.start.errorf("%s has no underlay to run on; set peers to the other hosts' addresses, or bind to this host's", i.Name)
-	}
 	for _, p := range i.Addresses {
 		if p.Addr().Is6() && i.MTU != 0 && i.MTU < ipv6MinMTU {
 			return i.at("mtu").errorf("%d is too small for the IPv6 address %s; use at least %d", i.MTU, p, ipv6MinMTU)
