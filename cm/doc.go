@@ -1,0 +1,13 @@
+// Package cm sets IPoIB connections up and down with the InfiniBand
+// communication manager's messages. It holds all connection policy: when to
+// dial, whom to accept, and how both ends settle on the same connections when
+// messages cross, repeat or vanish. It knows nothing of the data they carry.
+//
+// An [Engine] serves one IPoIB link. It does no I/O, reads no clock and is
+// deterministic given its seed. After any call that takes the time, drain
+// [Engine.NextEvent] and then [Engine.NextMAD], and call [Engine.Advance] when
+// [Engine.Deadline] comes.
+//
+// docs/protocol.md describes what a peer sees. The package may import roce and
+// internal/mad.
+package cm

@@ -1,0 +1,72 @@
+package cm
+
+import (
+	"time"
+
+	"ipoibd/roce"
+)
+
+// Conn is what the two ends of a connection agreed on.
+type Conn struct {
+	// Lane numbers the connection among the Lanes that this pair of peers keeps.
+	Lane, Lanes         int
+	LocalQPN, RemoteQPN roce.QPN
+	// PeerQPN is the UD QPN in the peer's link address.
+	PeerQPN             roce.QPN
+	SendPSN, ReceivePSN roce.PSN
+	PathMTU             roce.PathMTU
+	// MTU is the smaller Receive MTU: the IP MTU plus 4.
+	MTU        int
+	AckTimeout time.Duration
+	// Retries is the REQ's count, and RNRRetries the peer's. Linux says 0 for both.
+	Retries, RNRRetries int
+	// Active is set at the end that dialled.
+	Active bool
+	// Extended is set if the peer speaks ipoibd's extension.
+	Extended bool
+	// Linux is set for a peer that keeps one connection per direction. The
+	// ones that it dialled are ReceiveOnly.
+	Linux, ReceiveOnly bool
+	// Instance and Window are the peer's, and zero unless Extended.
+	Instance uint32
+	Window   int
+	// SetupTime runs from the REQ until the connection is established.
+	SetupTime time.Duration
+}
+
+// EventKind says what an [Event] reports.
+type EventKind uint8
+
+const (
+	// Opened asks for the connection's QP, which must receive from now on.
+	Opened EventKind = iota + 1
+	// Established says that the QP may send too.
+	Established
+	// Closed follows every Opened, and asks for the QP to be destroyed.
+	Closed
+	// Failed reports an attempt that came to nothing. Another will follow.
+	Failed
+	// Refused says that the peer will not have connected mode: use datagrams
+	// until a connection is Established.
+	Refused
+	// Resolve says that the peer does not serve the ID that was dialled, so its
+	// link address may have changed.
+	Resolve
+)
+
+func (k EventKind) String() string {
+	if k < Opened || k > Resolve {
+		return "unknown"
+	}
+	return [...]string{"opened", "established", "closed", "failed", "refused", "resolve"}[k-Opened]
+}
+
+// Event is something that the engine's owner must act on or may log.
+type Event struct {
+	Kind EventKind
+	Peer Peer
+	// Conn is complete for Opened, Established and Closed.
+	Conn Conn
+	// Err is the cause of Closed, Failed or Refused.
+	Err error
+}

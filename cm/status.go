@@ -1,0 +1,52 @@
+package cm
+
+import "slices"
+
+// State is a connection's state as an operator sees it.
+type State string
+
+// The values of [State].
+const (
+	StateConnecting  State = "connecting"
+	StateEstablished State = "established"
+	StateClosing     State = "closing"
+)
+
+// ConnStatus describes one connection. While its REQ is unanswered, whatever
+// the peer has a say in is zero or merely proposed.
+type ConnStatus struct {
+	Conn
+	State State
+}
+
+// PeerStatus describes what is held for one peer.
+type PeerStatus struct {
+	// Connections are ordered by lane, and within it by age.
+	Connections                 []ConnStatus
+	CrossingsWon, CrossingsLost uint64
+	// LastError says why a connection or attempt last ended, if one has.
+	LastError string
+}
+
+// Status returns a snapshot of a peer. It is empty for an unknown one.
+func (e *Engine) Status(id Peer) PeerStatus {
+	p := e.peers[id]
+	if p == nil {
+		return PeerStatus{}
+	}
+	s := PeerStatus{CrossingsWon: p.crossingsWon, CrossingsLost: p.crossingsLost}
+	if p.lastError != nil {
+		s.LastError = p.lastError.Error()
+	}
+	for _, c := range p.conns {
+		state := StateConnecting
+		if c.state == established {
+			state = StateEstablished
+		} else if c.state == dreqSent {
+			state = StateClosing
+		}
+		s.Connections = append(s.Connections, ConnStatus{c.Conn, state})
+	}
+	slices.SortStableFunc(s.Connections, func(a, b ConnStatus) int { return a.Lane - b.Lane })
+	return s
+}
