@@ -1,0 +1,143 @@
+package ipoib
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"ipoibd/cm"
+	"ipoibd/internal/frame"
+	"ipoibd/roce"
+)
+
+const maxPeers = 4096
+
+// Why this package ends a connection.
+var (
+	errIdle          = errors.New("idle for 10 minutes")
+	errSilent        = errors.New("peer is silent")
+	errRestarted     = errors.New("peer restarted")
+	errNotAllowed    = errors.New("peer is no longer allowed")
+	errUnderlayGone  = errors.New("underlay address has gone")
+	errUnderlayMTU   = errors.New("underlay MTU changed")
+	errPeerMTU       = errors.New("peer's underlay MTU changed")
+	errBlackHole     = errors.New("small packets pass, but the path drops large ones")
+	errPathGrew      = errors.New("the path carries larger packets again")
+	errInterfaceMTU  = errors.New("interface MTU changed")
+	errInterfaceDown = errors.New("interface is down")
+	errNoRCFlag      = errors.New("peer's link address offers no connected mode")
+)
+
+// peer is another host, as seen from one of our GIDs.
+type peer struct {
+	link *link
+	key  cm.Peer
+	gid  *GIDEntry
+
+	// What it has told of itself. The QPN is 0 until then.
+	qpn       roce.QPN
+	offersRC  bool
+	told      frame.Greeting
+	overlay   netip.Addr // an address of its own, to ask it about
+	neighbors int
+
+	liveness
+	path pathState
+
+	conns   []*conn // oldest first
+	slots   []slot
+	held    holdQueue
+	refused bool      // it rejects our connections, so datagrams serve
+	doubted roce.Time // when a connection last failed
+	removed bool
+}
+
+// peerFor finds or adds the peer with an admitted key. It returns nil if the
+// table is full of peers that are alive.
+func (l *link) peerFor(now roce.Time, key cm.Peer) *peer {
+	if p := l.peers[key]; p != nil {
+		return p
+	}
+	if len(l.peerList) >= maxPeers && !l.listed[key.Remote] {
+		return nil
+	}
+	p := &peer{link: l, key: key, gid: l.device.gids[key.Index], slots: make([]slot, l.device.config.Connections)}
+	p.asked = now
+	l.peers[key], l.peerList = p, append(l.peerList, p)
+	l.audience.stale = true
+	l.wakeAbout(now.Add(askInterval))
+	return p
+}
+
+func (l *link) addListedPeers(now roce.Time) {
+	l.audience.stale = true
+	for _, a := range l.config.Peers {
+		e := l.gidToward(a.WithZone("").Unmap(), "")
+		if e == nil || l.isLocal(roce.GIDOf(a)) {
+			continue
+		}
+		if key := (cm.Peer{Index: e.Index, Local: e.gid(), Remote: roce.GIDOf(a)}); l.peers[key] == nil {
+			l.peerFor(now, key)
+			l.introduce(now)
+		}
+	}
+}
+
+func (l *link) removePeers(now roce.Time, cause error, unwanted func(*peer) bool) {
+	var gone []*peer
+	for _, p := range l.peerList {
+		if unwanted(p) {
+			p.removed, gone = true, append(gone, p)
+			l.cm.Disconnect(now, p.key, cause)
+			l.cm.Forget(now, p.key)
+		}
+	}
+	if len(gone) == 0 {
+		return
+	}
+	l.serveCM(now)
+	for _, p := range gone {
+		p.dropHeld()
+		delete(l.peers, p.key)
+	}
+	l.peerList = slices.DeleteFunc(l.peerList, func(p *peer) bool { return p.removed })
+	l.audience.stale = true
+	for _, n := range l.neighbors.byIP {
+		if n.peer != nil && n.peer.removed {
+			l.neighbors.remove(n)
+		}
+	}
+}
+
+// addr returns the peer's link-layer address, and self ours toward it.
+func (p *peer) addr() frame.LinkAddr {
+	return frame.LinkAddr{RC: p.offersRC, QPN: p.qpn, GID: p.key.Remote}
+}
+
+func (p *peer) self() frame.LinkAddr { return p.link.addr(p.key.Local) }
+
+// identify takes the link address that p gives as its own, and reports whether
+// to believe the packet. A changed address means a different stack.
+func (p *peer) identify(now roce.Time, a frame.LinkAddr) bool {
+	if a.GID != p.key.Remote || !isUnicastQPN(a.QPN) {
+		p.link.drop(dropSpoofed)
+		return false
+	}
+	if a == p.addr() {
+		return true
+	}
+	known := p.qpn != 0
+	p.qpn, p.offersRC = a.QPN, a.RC
+	if known {
+		p.refused, p.told = false, frame.Greeting{}
+		p.link.audience.stale = true
+		p.link.cm.Disconnect(now, p.key, errRestarted)
+		p.link.cm.Forget(now, p.key)
+		p.link.serveCM(now)
+		p.flush(now)
+	}
+	return true
+}
+
+// wantsConnection reports whether packets for p should travel by RC.
+func (p *peer) wantsConnection() bool { return p.offersRC && !p.link.config.Datagram }

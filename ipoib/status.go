@@ -1,0 +1,121 @@
+package ipoib
+
+import (
+	"net/netip"
+
+	"ipoibd/rc"
+	"ipoibd/roce"
+)
+
+// Status is a snapshot of a [Device]. It feeds both the status command and the
+// metrics. No list in it is nil.
+type Status struct {
+	Interfaces []InterfaceStatus `json:"interfaces"`
+	GIDs       []GIDStatus       `json:"gids"`
+	Workers    int               `json:"workers"`
+	// BufferBytes is the memory of the packets that are queued, held or unacknowledged.
+	BufferBytes int `json:"buffer_bytes"`
+}
+
+// GIDStatus is a row of the GID table.
+type GIDStatus struct {
+	Index   roce.GIDIndex `json:"index"`
+	Address netip.Addr    `json:"address"`
+	Device  string        `json:"device"`
+	VLAN    uint16        `json:"vlan"`
+	LinkMTU int           `json:"link_mtu"`
+	PathMTU roce.PathMTU  `json:"path_mtu"`
+}
+
+// Mode is how packets travel.
+type Mode string
+
+// The modes of an interface or a peer.
+const (
+	ModeConnected Mode = "connected"
+	ModeDatagram  Mode = "datagram"
+)
+
+// PortState is an interface's state, in InfiniBand's words.
+type PortState string
+
+// The states of an interface.
+const (
+	StateDown   PortState = "down"   // the kernel interface is down
+	StateInit   PortState = "init"   // it is up, but has no underlay address
+	StateActive PortState = "active" // it carries traffic
+)
+
+// InterfaceStatus describes one link.
+type InterfaceStatus struct {
+	Name string `json:"name"`
+	// LinkAddr is the link-layer address on the first of GIDs.
+	LinkAddr  string          `json:"lladdr"`
+	MTU       int             `json:"mtu"`
+	Mode      Mode            `json:"mode"`
+	State     PortState       `json:"state"`
+	PKey      roce.PKey       `json:"pkey"`
+	QKey      roce.QKey       `json:"qkey"`
+	QPN       roce.QPN        `json:"qpn"`
+	GIDs      []roce.GIDIndex `json:"gid_indexes"`
+	Addresses []netip.Prefix  `json:"addresses"`
+	// Duplicates are addresses of ours that another host claims too.
+	Duplicates []AddressStatus `json:"duplicate_addresses"`
+	Neighbors  []AddressStatus `json:"neighbors"`
+	// Peers has an entry for each pair of a local and a remote underlay address.
+	Peers    []PeerStatus `json:"peers"`
+	Counters Counters     `json:"counters"`
+}
+
+// AddressStatus says which peer has an overlay address. Peer and LinkAddr are
+// empty while the address is being resolved.
+type AddressStatus struct {
+	Address  netip.Addr `json:"address"`
+	Peer     netip.Addr `json:"peer"`
+	LinkAddr string     `json:"lladdr"`
+}
+
+// PeerStatus describes another host.
+type PeerStatus struct {
+	// Address is its underlay address, and Local the one of ours that talks to it, if any.
+	Address netip.Addr `json:"address"`
+	Local   netip.Addr `json:"local"`
+	// LinkAddr is empty until the peer has told it.
+	LinkAddr string `json:"lladdr"`
+	// Listed says that the configuration names this peer.
+	Listed bool `json:"listed"`
+	// Up says that it was heard from in the last 15 seconds.
+	Up bool `json:"up"`
+	// SilentSeconds is the time since then. It is absent if it never was.
+	SilentSeconds *float64 `json:"silent_seconds,omitempty"`
+	Mode          Mode     `json:"mode"`
+	// MTU is the largest IP packet that it can be sent, as far as is known.
+	MTU           int          `json:"mtu"`
+	PathMTU       roce.PathMTU `json:"path_mtu"`
+	CrossingsWon  uint64       `json:"crossings_won"`
+	CrossingsLost uint64       `json:"crossings_lost"`
+	// LastError says why the last connection failed, or why there can be none.
+	LastError   string             `json:"last_error"`
+	Connections []ConnectionStatus `json:"connections"`
+}
+
+// ConnectionStatus describes one reliable connection.
+type ConnectionStatus struct {
+	// State is "connecting", "established" or "closing".
+	State      string       `json:"state"`
+	Lane       int          `json:"lane"`
+	LocalQPN   roce.QPN     `json:"local_qpn"`
+	RemoteQPN  roce.QPN     `json:"remote_qpn"`
+	MTU        int          `json:"mtu"`
+	PathMTU    roce.PathMTU `json:"path_mtu"`
+	SourcePort uint16       `json:"source_port"`
+	// Selective says that the peer has our extensions, selective repair among them.
+	Selective bool `json:"selective_repair"`
+	// ReceiveOnly marks a connection that Linux opened for its own packets.
+	ReceiveOnly bool    `json:"receive_only"`
+	RTTSeconds  float64 `json:"rtt_seconds"`
+	// Rate is the limit that DCQCN or the configuration sets, or 0 if there is none.
+	Rate        rc.Rate `json:"rate_limit_bits_per_second"`
+	WindowBytes int     `json:"window_bytes"`
+	QueuedBytes int     `json:"queued_bytes"`
+}
