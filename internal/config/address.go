@@ -29,8 +29,8 @@ func parseUnicast(s string) (netip.Addr, error) {
 	if err != nil {
 		return a, fmt.Errorf("%s is not an IP address; write it like 192.0.2.1 or 2001:db8::1", quote(s))
 	}
-	if a.Zone() != "" {
-		return a, fmt.Errorf("%s has a zone; write the address alone, and bind to the device", quote(s))
+	if _, err := parseDevice(a.Zone()); a.Zone() != "" && (err != nil || !a.IsLinkLocalUnicast()) {
+		return a, fmt.Errorf("%s has a bad zone; only a link-local address takes one, as in fe80::1%%eth0", quote(s))
 	}
 	if a = a.Unmap(); !isUnicast(a) {
 		return a, fmt.Errorf("%s is not the address of one host; use a unicast address", a)

@@ -40,7 +40,7 @@ func sample(tb testing.TB) string {
 
 func FuzzFile(f *testing.F) {
 	for _, seed := range []string{
-		sample(f), clean, encodeUTF16(clean, false), "bind: \"null\"", "peers: \"2001:db8::\"",
+		sample(f), clean, encodeUTF16(clean, false), "bind: \"null\"", "peers: fe80::1%eth0", "peers: \"2001:db8::\"",
 		"bind: eth0\ninterfaces:\n- &a {mtu: 9000}\n- {<<: *a, pkey: 1}",
 	} {
 		f.Add(seed)

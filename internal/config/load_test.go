@@ -197,7 +197,7 @@ func TestWrongFilesGetLineKeyAndCause(t *testing.T) {
 		"peers: 192.0.2.2/24":                    "is a prefix; write one address, such as 192.0.2.2",
 		"peers: 192.0.2.2:4791":                  "has a port",
 		"peers: 224.0.0.1":                       "use a unicast address",
-		"peers: fe80::1%eth0":                    "has a zone",
+		"peers: 2001:db8::1%eth0":                    "bad zone",
 		"dcqcn: {gain: 2}":                       "gain: \"2\" is not above 0 and at most 1",
 		"dcqcn: {cnp_interval: 50}":              "write it like 500us",
 		"interfaces: [ib0]":                      `line 2: interfaces: expected lines of "key: value"`,
