@@ -24,14 +24,17 @@ func (e *exam) checkUnderlay(ctx context.Context, i config.Interface) {
 	for _, b := range i.Bind {
 		e.checkBind(b)
 	}
-	needsAddress, reachable := len(i.Bind) == 0, 0
+	hasSource, reachable := map[int]bool{}, 0 // one source for each IP version
 	for _, peer := range e.resolve(ctx, i.Peers) {
-		if self, ok := e.host.Find(peer); ok && self.IP() == peer.WithZone("") {
-			continue // a host skips itself
+		if self, ok := e.host.Find(peer); ok {
+			if len(i.Bind) == 0 {
+				e.use(self) // the others let in the address that the list names
+			}
+			continue
 		}
 		from, routed := e.host.Toward(peer)
-		if routed && needsAddress {
-			needsAddress = false
+		if routed && len(i.Bind) == 0 && !hasSource[peer.BitLen()] {
+			hasSource[peer.BitLen()] = true
 			e.use(from)
 		}
 		if e.checkRoute(i, peer, from, routed) {
