@@ -74,7 +74,8 @@ func (c *LinkConfig) GroupFor(local netip.Addr) (group netip.Addr, ok bool) {
 	return netip.AddrFrom16([16]byte{0xff, 0x12, 0x40, 0x1b, 0x80 | high, low, 12: 0xff, 0xff, 0xff, 0xff}), c.Discover
 }
 
-func (c *LinkConfig) qpn() roce.QPN {
+// UDQPN returns the QPN that the link will have: QPN, or else its default.
+func (c *LinkConfig) UDQPN() roce.QPN {
 	if c.QPN != 0 {
 		return c.QPN
 	}
@@ -102,7 +103,7 @@ func (c *Config) validate() error {
 		if !l.PKey.Valid() {
 			return fmt.Errorf("ipoib: %s: P_Key %v names no partition", l.Name, l.PKey)
 		}
-		if !isUnicastQPN(l.qpn()) {
+		if !isUnicastQPN(l.UDQPN()) {
 			return fmt.Errorf("ipoib: %s: QPN %#x is reserved", l.Name, uint32(l.QPN))
 		}
 	}

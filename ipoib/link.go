@@ -44,7 +44,7 @@ func newLink(d *Device, index int, config LinkConfig) *link {
 	l := &link{
 		device:    d,
 		index:     index,
-		ud:        roce.UD{QPN: config.qpn(), PKey: config.PKey, QKey: config.QKey},
+		ud:        roce.UD{QPN: config.UDQPN(), PKey: config.PKey, QKey: config.QKey},
 		qp1:       roce.UD{QPN: roce.QP1, PKey: config.PKey, QKey: roce.QP1QKey},
 		mtu:       MaxMTU,
 		peers:     make(map[cm.Peer]*peer),

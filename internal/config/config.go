@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap/zapcore"
 
+	"ipoibd/ipoib"
 	"ipoibd/rc"
 	"ipoibd/roce"
 )
@@ -14,7 +15,7 @@ import (
 const (
 	DefaultPort    = 4791
 	DefaultMetrics = "127.0.0.1:9791"
-	MaxMTU         = 65520
+	MaxMTU         = ipoib.MaxMTU
 	MaxInterfaces  = 30
 	MaxConnections = 16
 	MaxWorkers     = 16

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v4"
+
+	"ipoibd/ipoib"
 )
 
 // YAML returns every setting as a file that loads to the same values. A
@@ -69,7 +71,8 @@ func (i Interface) notes() map[string]string {
 		notes["mtu"] = "the path MTU less 4, but at least 1280"
 	}
 	if i.QPN == 0 {
-		notes["qpn"] = "stable across restarts"
+		link := ipoib.LinkConfig{Name: i.Name, PKey: i.PKey}
+		notes["qpn"] = showQPN(link.UDQPN()) + ", from the name and the partition"
 	}
 	return notes
 }
@@ -78,14 +81,14 @@ func (i Interface) defaultGroups() string {
 	if len(i.Peers) > 0 {
 		return "none: a broadcast is copied to each peer"
 	}
-	p := i.PKey.Partition()
-	v4 := netip.AddrFrom4([4]byte{239, 192, byte(p >> 8), byte(p)})
-	v6 := fmt.Sprintf("ff12:401b:%x::ffff:ffff", p|0x8000)
+	link := ipoib.LinkConfig{PKey: i.PKey}
+	v4, _ := link.GroupFor(netip.IPv4Unspecified())
+	v6, _ := link.GroupFor(netip.IPv6Unspecified())
 	switch {
 	case !slices.ContainsFunc(i.Bind, func(b Bind) bool { return !b.Addr.Is4() }):
 		return v4.String()
 	case !slices.ContainsFunc(i.Bind, func(b Bind) bool { return !b.Addr.Is6() }):
-		return v6
+		return v6.String()
 	}
 	return fmt.Sprintf("%s on IPv4, %s on IPv6", v4, v6)
 }
