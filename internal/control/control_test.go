@@ -1,0 +1,177 @@
+package control
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"runtime"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/lab"
+	"ipoibd/ipoib"
+)
+
+const service, stranger = 61001, 61002
+
+func TestMain(m *testing.M) { lab.Isolate(); m.Run() }
+
+// as calls f in a host as a user. The kernel keeps credentials by thread, and
+// this one ends with its goroutine.
+func as(h *lab.Host, uid int, f func() error) error {
+	result := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		fd, err := unix.Open(h.Namespace(), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		if err == nil {
+			err = errors.Join(unix.Setns(fd, unix.CLONE_NEWNET), unix.Close(fd))
+		}
+		if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, uintptr(uid), uintptr(uid), uintptr(uid)); errno != 0 {
+			err = errno
+		}
+		if err == nil {
+			err = f()
+		}
+		result <- err
+	}()
+	return <-result
+}
+
+func statusOf(name string) func() (ipoib.Status, error) {
+	return func() (ipoib.Status, error) {
+		return ipoib.Status{Interfaces: []ipoib.InterfaceStatus{{Name: name}}}, nil
+	}
+}
+
+func serve(t *testing.T, h *lab.Host, uid int, status func() (ipoib.Status, error)) (server io.Closer) {
+	t.Helper()
+	if err := as(h, uid, func() (err error) { server, err = Listen(status); return err }); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = server.Close() })
+	return server
+}
+
+// wantAnswer requires a user's query to give an interface name, or an error, that holds want.
+func wantAnswer(t *testing.T, h *lab.Host, uid int, want string) {
+	t.Helper()
+	var got string
+	err := as(h, uid, func() error {
+		status, err := Query(t.Context())
+		got = "status of " + firstInterface(status)
+		return err
+	})
+	if err != nil {
+		got = err.Error()
+	}
+	if !strings.Contains(got, want) {
+		t.Errorf("uid %d got %q, want %q", uid, got, want)
+	}
+}
+
+func TestEachNamespaceFindsItsOwnDaemon(t *testing.T) {
+	a, b, empty := lab.NewHost(t, "a"), lab.NewHost(t, "b"), lab.NewHost(t, "empty")
+	onA := serve(t, a, root, statusOf("ibA"))
+	serve(t, b, root, statusOf("ibB"))
+	wantAnswer(t, a, root, "status of ibA")
+	wantAnswer(t, b, root, "status of ibB")
+	wantAnswer(t, empty, root, ErrNoDaemon.Error())
+
+	if err := onA.Close(); err != nil {
+		t.Fatal(err)
+	}
+	wantAnswer(t, a, root, ErrNoDaemon.Error())
+	if table := a.Run("cat", "/proc/net/unix"); strings.Contains(table, namePrefix) {
+		t.Errorf("left behind:\n%s", table)
+	}
+}
+
+func TestOnlyRootAndTheDaemonsUserAreAnswered(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	h.IP("tuntap add ib0 mode tun user %d", service)
+	var calls atomic.Int32
+	serve(t, h, service, func() (ipoib.Status, error) { calls.Add(1); return statusOf("ib0")() })
+	wantAnswer(t, h, root, "status of ib0")
+	wantAnswer(t, h, service, "status of ib0")
+	wantAnswer(t, h, stranger, "permission denied")
+	if calls.Load() != 2 {
+		t.Errorf("%d snapshots were taken for two users", calls.Load())
+	}
+}
+
+func TestSquatterIsNotBelievedAndStopsNothing(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	serve(t, h, stranger, statusOf("ib0"))
+	wantAnswer(t, h, root, "uid 61002 claims to be one")
+
+	// Owning some other TUN, as a VPN's user does, earns no more trust.
+	h.IP("tuntap add vpn0 mode tun user %d", stranger)
+	wantAnswer(t, h, root, "uid 61002 claims to be one")
+
+	serve(t, h, root, statusOf("ib1"))
+	wantAnswer(t, h, root, "status of ib1")
+}
+
+func TestTwoDaemonsInOneNamespace(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	serve(t, h, root, statusOf("ib1"))
+	serve(t, h, root, statusOf("ib0"))
+	wantAnswer(t, h, root, "2 daemons run in this network namespace; name an interface, such as ib0 or ib1")
+}
+
+func TestFailedSnapshotIsPassedOn(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	serve(t, h, root, func() (ipoib.Status, error) { return ipoib.Status{}, errors.New("a worker is stuck") })
+	wantAnswer(t, h, root, "a worker is stuck")
+}
+
+func TestQueryGivesUpOnAHungDaemon(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	serve(t, h, root, func() (ipoib.Status, error) { <-t.Context().Done(); return ipoib.Status{}, nil })
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	err := as(h, root, func() error { _, err := Query(ctx); return err })
+	if !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestClientsThatNeverReadAreBoundedAndDoNotDelayClose(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	var calls atomic.Int32
+	server := serve(t, h, root, func() (ipoib.Status, error) {
+		calls.Add(1)
+		return statusOf(strings.Repeat("x", 4<<20))() // more than a socket holds
+	})
+	err := as(h, root, func() error {
+		names, err := listeners()
+		for n := 0; err == nil && n < 4*maxReplies; n++ {
+			var conn net.Conn
+			if conn, err = net.Dial("unix", names[0]); err == nil {
+				t.Cleanup(func() { _ = conn.Close() })
+			}
+		}
+		return err
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	lab.Eventually(t, 10*time.Second, func() error {
+		if calls.Load() < maxReplies {
+			return errors.New("the slots are not all in use")
+		}
+		return nil
+	})
+	start := time.Now()
+	if err := server.Close(); err != nil || time.Since(start) > replyTimeout/2 {
+		t.Errorf("Close took %v: %v", time.Since(start), err)
+	}
+	if calls.Load() != maxReplies {
+		t.Errorf("%d snapshots were taken, want %d", calls.Load(), maxReplies)
+	}
+}

@@ -1,0 +1,95 @@
+package control
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"ipoibd/ipoib"
+)
+
+// maxReplies bounds the snapshots held for clients that are slow to read.
+const maxReplies = 4
+
+type server struct {
+	listener *net.UnixListener
+	user     int
+	status   func() (ipoib.Status, error)
+	stop     context.CancelFunc
+	running  sync.WaitGroup
+}
+
+// Listen serves status in the calling thread's network namespace. It may call
+// status from several goroutines, and never after Close has returned.
+func Listen(status func() (ipoib.Status, error)) (io.Closer, error) {
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: namePrefix + rand.Text()})
+	if err != nil {
+		return nil, fmt.Errorf("open the status socket: %w; the sandbox must allow AF_UNIX", err)
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	s := &server{listener: listener, user: os.Geteuid(), status: status, stop: stop}
+	s.running.Go(func() { s.accept(ctx) })
+	return s, nil
+}
+
+func (s *server) Close() error {
+	s.stop()
+	err := s.listener.Close()
+	s.running.Wait()
+	return err
+}
+
+func (s *server) accept(ctx context.Context) {
+	slots := make(chan struct{}, maxReplies)
+	for ctx.Err() == nil {
+		conn, err := s.listener.AcceptUnix()
+		if err != nil {
+			// Out of descriptors, if not closed. That passes.
+			pause(ctx, 100*time.Millisecond)
+			continue
+		}
+		if uid, err := peerUID(conn); err != nil || (uid != root && uid != s.user) {
+			// This fits an empty socket buffer, so a stranger holds no slot.
+			send(ctx, conn, reply{Error: "permission denied: only root and the daemon's user may ask; run this with sudo"})
+			continue
+		}
+		if slots <- struct{}{}; ctx.Err() != nil {
+			_ = conn.Close()
+			return
+		}
+		s.running.Go(func() {
+			send(ctx, conn, s.snapshot())
+			<-slots
+		})
+	}
+}
+
+func (s *server) snapshot() reply {
+	status, err := s.status()
+	if err != nil {
+		return reply{Error: "the daemon has no status to give: " + err.Error()}
+	}
+	return reply{Status: &status}
+}
+
+// send writes r and hangs up. A client that has gone is no concern of ours.
+func send(ctx context.Context, conn *net.UnixConn, r reply) {
+	ctx, cancel := context.WithTimeout(ctx, replyTimeout)
+	defer cancel()
+	defer conn.Close()
+	context.AfterFunc(ctx, func() { _ = conn.Close() })
+	_ = json.NewEncoder(conn).Encode(r)
+}
+
+func pause(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}
