@@ -1,0 +1,78 @@
+package demo
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"os/exec"
+	"strings"
+	"syscall"
+	"time"
+
+	"ipoibd/internal/control"
+	"ipoibd/ipoib"
+)
+
+// daemon is an ipoibd running in a host.
+type daemon struct {
+	host   *host
+	cmd    *exec.Cmd
+	log    bytes.Buffer // like err, read only once exited is closed
+	err    error
+	exited chan struct{}
+}
+
+func startDaemon(binary string, h, peer *host) (*daemon, error) {
+	d := &daemon{host: h, exited: make(chan struct{})}
+	d.cmd = exec.Command(binary, "--addr", h.overlay.String(), "--peer", peer.underlay.Addr().String())
+	d.cmd.Args[0] = "ipoibd"
+	d.cmd.Env = []string{} // NOTIFY_SOCKET and the like are meant for the demo
+	d.cmd.Stderr = &d.log
+	// Ctrl-C must reach only the demo, which stops the daemons in order.
+	d.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+	if err := h.do(d.cmd.Start); err != nil {
+		return nil, fmt.Errorf("start ipoibd on %s: %w", h.name, err)
+	}
+	go func() {
+		d.err = d.cmd.Wait()
+		close(d.exited)
+	}()
+	return d, nil
+}
+
+// status waits for the daemon to answer.
+func (d *daemon) status(ctx context.Context) (status ipoib.Status, err error) {
+	for {
+		err := d.host.do(func() (err error) {
+			status, err = control.Query(ctx)
+			return err
+		})
+		if err == nil {
+			return status, nil
+		}
+		select {
+		case <-d.exited:
+			return status, d.failure()
+		case <-ctx.Done():
+			return status, fmt.Errorf("ask the daemon on %s: %w", d.host.name, err)
+		case <-time.After(10 * time.Millisecond):
+		}
+	}
+}
+
+// stop ends the daemon as an operator would. It may be called again.
+func (d *daemon) stop() error {
+	_ = d.cmd.Process.Signal(syscall.SIGTERM)
+	kill := time.AfterFunc(2*time.Second, func() { _ = d.cmd.Process.Kill() })
+	defer kill.Stop()
+	if <-d.exited; d.err != nil {
+		return d.failure()
+	}
+	return nil
+}
+
+// failure quotes the daemon's last line, which holds the cause and the fix.
+func (d *daemon) failure() error {
+	log := strings.TrimSpace(d.log.String())
+	return fmt.Errorf("the daemon on %s ended (%v): %s", d.host.name, d.cmd.ProcessState, log[strings.LastIndexByte(log, '\n')+1:])
+}
