@@ -109,13 +109,11 @@ func expect(t *testing.T, s *Socket, n int) (got []arrival) {
 	return got
 }
 
-func expectInOrder(t *testing.T, s *Socket, n int) []arrival {
+func expectInOrder(t *testing.T, s *Socket, n int) {
 	t.Helper()
-	got := expect(t, s, n)
-	for i, a := range got {
+	for i, a := range expect(t, s, n) {
 		if int(a.psn) != i {
 			t.Fatalf("packet %d has PSN %d", i, a.psn)
 		}
 	}
-	return got
 }
