@@ -1,0 +1,90 @@
+package metrics
+
+import (
+	"runtime"
+	"strconv"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"ipoibd/ipoib"
+)
+
+// A family is one metric name. Those that end in _total are counters.
+type family struct {
+	desc *prometheus.Desc
+	kind prometheus.ValueType
+}
+
+func newFamily(name, help string, labels ...string) family {
+	f := family{prometheus.NewDesc("ipoibd_"+name, help, labels, nil), prometheus.GaugeValue}
+	if strings.HasSuffix(name, "_total") {
+		f.kind = prometheus.CounterValue
+	}
+	return f
+}
+
+// A scrape takes the samples of one snapshot.
+type scrape chan<- prometheus.Metric
+
+func (s scrape) put(f family, value float64, labels ...string) {
+	s <- prometheus.MustNewConstMetric(f.desc, f.kind, value, labels...)
+}
+
+var (
+	buildInfo   = newFamily("build_info", "Always 1, with the versions as labels.", "version", "goversion")
+	workers     = newFamily("workers", "Data-path workers.")
+	bufferBytes = newFamily("buffer_bytes", "Memory of the packets that are queued, held or unacknowledged.")
+)
+
+type collector struct{ source Source }
+
+// Describe names nothing, which makes the collector an unchecked one. The
+// registry still refuses a scrape whose samples are inconsistent.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (c collector) Collect(samples chan<- prometheus.Metric) {
+	status, err := c.source.Status()
+	if err != nil {
+		samples <- prometheus.NewInvalidMetric(buildInfo.desc, err)
+		return
+	}
+	s := scrape(samples)
+	s.put(buildInfo, 1, c.source.Version, runtime.Version())
+	s.put(workers, float64(status.Workers))
+	s.put(bufferBytes, float64(status.BufferBytes))
+	for i := range status.Interfaces {
+		s.link(&status.Interfaces[i])
+	}
+}
+
+var (
+	stateID    = newFamily("state_id", "State of the interface: 1 down, 2 without an underlay address, 4 active.", "device")
+	linkMTU    = newFamily("mtu_bytes", "IP MTU of the interface.", "device")
+	neighbors  = newFamily("neighbors", "Entries in the neighbour table.", "device")
+	duplicates = newFamily("duplicate_addresses", "Addresses of the interface that another host claims too.", "device")
+	dropped    = newFamily("dropped_packets_total", "Packets dropped.", "device", "direction", "reason")
+)
+
+// stateIDs are InfiniBand's numbers for the states of a port.
+var stateIDs = map[ipoib.PortState]float64{ipoib.StateDown: 1, ipoib.StateInit: 2, ipoib.StateActive: 4}
+
+func (s scrape) link(link *ipoib.InterfaceStatus) {
+	device := link.Name
+	if !utf8.ValidString(device) { // Linux allows that in a name, but Prometheus not in a label.
+		device = strconv.Quote(device)
+	}
+	s.put(stateID, stateIDs[link.State], device)
+	s.put(linkMTU, float64(link.MTU), device)
+	s.put(neighbors, float64(len(link.Neighbors)), device)
+	s.put(duplicates, float64(len(link.Duplicates)), device)
+	for _, drop := range link.Counters.Drops {
+		s.put(dropped, float64(drop.Packets), device, drop.Direction, drop.Reason)
+	}
+	for _, c := range transportCounters {
+		s.put(c.family, float64(c.read(&link.Counters)), device)
+	}
+	s.cm(device, &link.Counters.CM)
+	s.peers(device, link.Peers)
+}

@@ -1,0 +1,6 @@
+// Package metrics serves a status snapshot as Prometheus samples, and a health
+// check beside it. It keeps no counters of its own: each scrape takes one
+// [ipoib.Status], so the metrics and the status command cannot disagree.
+//
+// It may import ipoib and the packages below that.
+package metrics
