@@ -85,8 +85,7 @@ func (p *peer) idle(now roce.Time) bool {
 // ARP needs no address and tells the most, but Linux does not speak it.
 func (p *peer) ask(now roce.Time, size roce.PathMTU) {
 	l := p.link
-	greets := p.told != frame.Greeting{}
-	if !greets && p.overlay.IsValid() {
+	if !p.greets() && p.overlay.IsValid() {
 		if p.solicit(p.overlay, size); p.up {
 			return
 		}
@@ -123,6 +122,9 @@ func (l *link) greeting(from *GIDEntry) frame.Greeting {
 }
 
 func (p *peer) greeting() frame.Greeting { return p.link.greeting(p.gid) }
+
+// greets reports whether p is an ipoibd.
+func (p *peer) greets() bool { return p.told != frame.Greeting{} }
 
 // greeted takes what p tells of itself. A connection with another instance is
 // dead, and closing it now saves waiting for its retries to run out.

@@ -126,9 +126,13 @@ func (p *peer) stopProbing(now roce.Time) {
 	p.path.step, p.path.deadline = probeIdle, now.Add(riseInterval)
 }
 
-// answered takes p's reply to a question.
-func (p *peer) answered(now roce.Time) {
+// answered takes p's reply to a question of the given size. Only an ipoibd
+// tells that; any reply of another stack must be taken for the one awaited.
+func (p *peer) answered(now roce.Time, size int) {
 	s := &p.path
+	if p.greets() && s.step != probeSmall && size < int(s.size) {
+		return
+	}
 	switch s.step {
 	case probeIdle:
 	case probeLarge:

@@ -67,13 +67,14 @@ func (p *peer) receiveARP(now roce.Time, packet []byte) {
 		ours = false // it names no target
 		p.greeted(now, a.Greeting)
 		reply.Op, reply.SenderIP, reply.Greeting = frame.InARPReply, l.addresses.sourceFor(a.SenderIP), p.greeting()
+		reply.Answers = uint16(frame.HeaderLen + len(packet))
 		p.signal(arpFrame(reply))
 	case frame.InARPReply:
 		ours = false
 		p.greeted(now, a.Greeting)
-		p.answered(now)
+		p.answered(now, int(a.Answers))
 	case frame.ARPReply:
-		p.answered(now)
+		p.answered(now, 0)
 	default:
 		l.drop(dropBadFrame)
 		return
@@ -115,7 +116,7 @@ func (p *peer) receiveND(now roce.Time, packet []byte, qpn roce.QPN) {
 // advertised follows RFC 4861, section 7.2.5.
 func (p *peer) advertised(now roce.Time, n *frame.ND, hasLink bool) {
 	if n.Solicited {
-		p.answered(now)
+		p.answered(now, 0)
 	}
 	known := p.link.neighbors.byIP[n.Target]
 	switch {

@@ -24,6 +24,9 @@ type ARP struct {
 	// An address that is not IPv4 is written as 0.0.0.0.
 	SenderIP, TargetIP netip.Addr
 	Greeting           Greeting
+	// Answers is the length of the message that a reply answers, padding
+	// included. It travels only with a Greeting.
+	Answers uint16
 }
 
 // Greeting is what ipoibd tells of itself after an Inverse ARP packet, where
@@ -42,7 +45,7 @@ const (
 	// arpPrefix is hardware type 32, protocol IPv4, and their address lengths.
 	arpPrefix = "\x00\x20\x08\x00\x14\x04"
 
-	greetingLen     = 12
+	greetingLen     = 16
 	greetingMagic   = "ipib"
 	greetingVersion = 1
 )
@@ -52,14 +55,18 @@ func ParseARP(b []byte) (ARP, error) {
 	if len(b) < arpLen || string(b[:len(arpPrefix)]) != arpPrefix {
 		return ARP{}, ErrMalformed
 	}
-	return ARP{
+	a := ARP{
 		Op:         ARPOp(be.Uint16(b[6:])),
 		SenderLink: parseLinkAddr(b[8:]),
 		SenderIP:   netip.AddrFrom4([4]byte(b[28:])),
 		TargetLink: parseLinkAddr(b[32:]),
 		TargetIP:   netip.AddrFrom4([4]byte(b[52:])),
 		Greeting:   parseGreeting(b[arpLen:]),
-	}, nil
+	}
+	if a.Greeting != (Greeting{}) {
+		a.Answers = be.Uint16(b[arpLen+12:])
+	}
+	return a, nil
 }
 
 // parseGreeting accepts later versions too: they may only add to the end.
@@ -78,6 +85,7 @@ func (a *ARP) Append(b []byte) []byte {
 	if g := a.Greeting; g != (Greeting{}) {
 		b = append(append(b, greetingMagic...), greetingVersion, g.PathMTU.Code())
 		b = be.AppendUint32(be.AppendUint16(b, g.MTU), g.Instance)
+		b = append(be.AppendUint16(b, a.Answers), 0, 0)
 	}
 	return b
 }
