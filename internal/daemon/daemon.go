@@ -1,0 +1,269 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	sd "github.com/coreos/go-systemd/v22/daemon"
+	"go.uber.org/zap"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/control"
+	"ipoibd/internal/netwatch"
+	"ipoibd/internal/underlay"
+	"ipoibd/ipoib"
+	"ipoibd/metrics"
+)
+
+const (
+	// maxFarewell bounds the wait for peers to answer our DREQs.
+	maxFarewell = 300 * time.Millisecond
+	// maxFirstLookup bounds how long names may delay the start.
+	maxFirstLookup = time.Second
+)
+
+// Options are what [Run] needs.
+type Options struct {
+	Config  config.Config
+	Log     *zap.Logger
+	Level   zap.AtomicLevel // Log's level, which a reload may change
+	Version string
+	// Each value from Reload makes the daemon apply what Load returns.
+	Reload <-chan struct{}
+	Load   func() (config.Config, error)
+}
+
+// A daemon is the supervisor's state. No other goroutine uses it.
+type daemon struct {
+	Options
+	buffer int // the receive buffer to ask for
+	seed   uint64
+
+	plane    *plane
+	ifaces   []*iface
+	gids     []*gid
+	names    *resolver
+	journal  *journal
+	problems problems
+	changed  chan struct{}
+	closers  []io.Closer
+
+	// What the ipoib.Device was last told.
+	told     ipoib.Config
+	toldGIDs []ipoib.GIDEntry
+	granted  int // the receive buffer that the kernel last granted
+}
+
+// Run runs a daemon until ctx ends, then disconnects its peers and removes its
+// interfaces. An error is one line, with the cause and, if there is one, the fix.
+func Run(ctx context.Context, o Options) error {
+	return run(ctx, o, underlay.DefaultBuffer)
+}
+
+func run(ctx context.Context, o Options, buffer int) error {
+	stopProfile, err := startProfile()
+	if err != nil {
+		return err
+	}
+	defer stopProfile()
+
+	d := newDaemon(o, buffer)
+	defer d.close()
+	if err := d.start(ctx); err != nil {
+		return err
+	}
+	d.notify(sd.SdNotifyReady)
+	err = d.supervise(ctx)
+	d.notify(sd.SdNotifyStopping)
+	d.disconnect()
+	return err
+}
+
+func newDaemon(o Options, buffer int) *daemon {
+	return &daemon{Options: o, buffer: buffer, granted: buffer, seed: rand.Uint64(), changed: make(chan struct{}, 1)}
+}
+
+func (d *daemon) start(ctx context.Context) (err error) {
+	d.journal = startJournal(d.Log)
+	d.names = startResolver(peerNames(d.Config))
+	watcher, err := netwatch.Start(d.changed)
+	if err != nil {
+		return err
+	}
+	d.closers = append(d.closers, watcher)
+
+	workers := d.Config.WorkerCount()
+	for _, settings := range d.Config.Interfaces {
+		i, err := openIface(settings, workers)
+		if err != nil {
+			return err
+		}
+		d.ifaces = append(d.ifaces, i)
+		if queues := len(i.tun.Queues()); queues < workers {
+			d.Log.Warn("using one worker: the prepared TUN has one queue; create it with multi_queue", zap.String("interface", i.name))
+			workers = queues
+		}
+	}
+	d.told = d.deviceConfig(workers)
+	if d.plane, err = newPlane(d.told, d.ifaces, d.journal, d.Config.GSO); err != nil {
+		return err
+	}
+
+	select {
+	case answers := <-d.names.answers:
+		d.learn(answers)
+	case <-time.After(maxFirstLookup):
+	case <-ctx.Done():
+	}
+	// What is only a warning later, when there is a service to keep up, stops a start.
+	if err := d.refresh(true); err != nil {
+		return err
+	}
+	if err := d.problems.firstFatal(); err != nil {
+		return err
+	}
+	if err := d.serve(); err != nil {
+		return err
+	}
+	d.plane.start()
+	d.problems.report(d.Log)
+	for _, i := range d.ifaces {
+		d.Log.Info("interface ready", zap.String("interface", i.name), zap.Int("mtu", i.state.MTU),
+			zap.Stringers("addresses", i.state.Addresses), zap.Int("workers", workers), zap.String("version", d.Version))
+	}
+	return nil
+}
+
+func (d *daemon) serve() error {
+	if m := d.Config.Metrics; m.Addr != "" {
+		server, err := metrics.Listen(m.Addr, metrics.Source{Status: d.plane.status, Health: d.plane.health, Version: d.Version})
+		switch {
+		case err == nil:
+			d.closers = append(d.closers, server)
+		case m.Required:
+			return fmt.Errorf("%w: choose another address with --metrics, or --metrics off", err)
+		default:
+			d.Log.Warn("not serving metrics: choose another address with --metrics, or --metrics off", zap.Error(err))
+		}
+	}
+	server, err := control.Listen(d.plane.status)
+	if err != nil {
+		return err
+	}
+	d.closers = append(d.closers, server)
+	return nil
+}
+
+// supervise follows the host until ctx ends or the daemon cannot go on.
+func (d *daemon) supervise(ctx context.Context) error {
+	watchdog, stopWatchdog := watchdogTicks()
+	defer stopWatchdog()
+	var (
+		changed       = d.changed
+		rested, retry <-chan time.Time
+	)
+	for {
+		if wait := d.problems.retryAfter; retry == nil && wait != 0 {
+			retry = time.After(wait)
+		}
+		restore, reloading := false, false
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-watchdog:
+			d.feedWatchdog()
+			continue
+		case <-rested:
+			changed, rested = d.changed, nil
+			continue
+		case <-changed:
+		case <-retry:
+			restore, retry = true, nil
+		case answers := <-d.names.answers:
+			d.learn(answers)
+		case <-d.Reload:
+			d.notify(reloadingMessage())
+			d.reload()
+			restore, reloading = true, true
+		}
+
+		began := time.Now()
+		if err := d.refresh(restore); err != nil {
+			return err
+		}
+		d.problems.report(d.Log)
+		if reloading {
+			d.notify(sd.SdNotifyReady)
+		}
+		// However large and busy the routing table, reading it gets a fifth of a core at most.
+		changed, rested = nil, time.After(4*time.Since(began))
+	}
+}
+
+// refresh brings the device into line with the host and the configuration, and
+// if restore is set, puts back addresses that the interfaces have lost. What
+// goes wrong is left in d.problems, unless it ends the daemon.
+func (d *daemon) refresh(restore bool) error {
+	d.problems.reset()
+	d.refreshUnderlay()
+	for link, i := range d.ifaces {
+		if err := d.refreshIface(link, i, restore); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *daemon) reload() {
+	next, err := d.Load()
+	if err != nil {
+		d.Log.Error("reload failed; keeping the old configuration", zap.Error(err))
+		return
+	}
+	applied, needRestart := d.Config.Reload(next)
+	d.Config = applied
+	d.Level.SetLevel(applied.LogLevel)
+	d.names.setNames(peerNames(applied))
+	if len(needRestart) > 0 {
+		d.Log.Warn("some changes need a restart and were not applied", zap.Strings("keys", needRestart))
+	}
+	d.Log.Info("configuration reloaded")
+}
+
+// disconnect tells the peers that we are leaving, and gives them a moment to answer.
+func (d *daemon) disconnect() {
+	p := d.plane
+	p.exclusive(p.device.Shutdown)
+	for deadline := time.Now().Add(maxFarewell); !p.quiet() && time.Now().Before(deadline); {
+		time.Sleep(2 * time.Millisecond)
+	}
+}
+
+// close releases whatever start got as far as acquiring.
+func (d *daemon) close() {
+	for _, c := range d.closers {
+		_ = c.Close()
+	}
+	if d.plane != nil {
+		d.plane.stop()
+	}
+	for _, g := range d.gids {
+		_ = g.endpoint.Close()
+	}
+	// The kernel takes tens of milliseconds to remove each device.
+	var closing sync.WaitGroup
+	for _, i := range d.ifaces {
+		closing.Go(func() {
+			if err := i.tun.Close(); err != nil {
+				d.Log.Warn("could not clean up", zap.String("interface", i.name), zap.Error(err))
+			}
+		})
+	}
+	closing.Wait()
+	d.names.stop()
+	d.journal.stop()
+}

@@ -1,0 +1,329 @@
+package daemon
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/control"
+	"ipoibd/internal/lab"
+	"ipoibd/internal/underlay"
+	"ipoibd/ipoib"
+	"ipoibd/roce"
+)
+
+func TestMain(m *testing.M) {
+	lab.Isolate()
+	// Two daemons share this process, and each counts only its own workers.
+	runtime.GOMAXPROCS(12)
+	m.Run()
+}
+
+const patience = 10 * time.Second
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// An instance is a daemon that runs inside the test.
+type instance struct {
+	*lab.Host
+	t      *testing.T
+	logs   *observer.ObservedLogs
+	reload chan struct{}
+	stop   func() error
+}
+
+func settings(h, peer *lab.Host, workers int) config.Config {
+	i := config.DefaultInterface("ib0")
+	i.Addresses = []netip.Prefix{netip.PrefixFrom(h.Overlay4, 24), netip.PrefixFrom(h.Overlay6, 64)}
+	i.Peers = []config.Peer{{Addr: peer.IPv4}}
+	cfg := config.Default()
+	cfg.Connections, cfg.Workers, cfg.Interfaces = workers, workers, []config.Interface{i}
+	return cfg
+}
+
+func launch(t *testing.T, h *lab.Host, cfg config.Config, buffer int) *instance {
+	level := zap.NewAtomicLevel()
+	core, logs := observer.New(level)
+	in := &instance{Host: h, t: t, logs: logs, reload: make(chan struct{})}
+	o := Options{Config: cfg, Log: zap.New(core), Level: level, Reload: in.reload, Load: func() (config.Config, error) { return cfg, nil }}
+	ctx, cancel := context.WithCancel(t.Context())
+	done := make(chan error, 1)
+	go func() { done <- h.Do(func() error { return run(ctx, o, buffer) }) }()
+	in.stop = sync.OnceValue(func() error {
+		cancel()
+		return <-done
+	})
+	t.Cleanup(func() {
+		if err := in.stop(); t.Failed() {
+			t.Logf("%s ended with %v", h.Name, err)
+			for _, line := range logs.All() {
+				t.Logf("%s: %s %v", h.Name, line.Message, line.ContextMap())
+			}
+		}
+	})
+	return in
+}
+
+func start(t *testing.T, h *lab.Host, cfg config.Config, buffer int) *instance {
+	t.Helper()
+	in := launch(t, h, cfg, buffer)
+	lab.Eventually(t, patience, func() error {
+		if in.lines("interface ready") == 0 {
+			return errors.New("the daemon is not ready")
+		}
+		return nil
+	})
+	return in
+}
+
+func (in *instance) lines(text string) int { return in.logs.FilterMessageSnippet(text).Len() }
+
+func (in *instance) status() (s ipoib.Status) {
+	in.t.Helper()
+	must(in.t, in.Do(func() (err error) {
+		s, err = control.Query(in.t.Context())
+		return err
+	}))
+	return s
+}
+
+func (in *instance) dropped(reason string) (packets uint64) {
+	for _, d := range in.status().Interfaces[0].Counters.Drops {
+		if d.Reason == reason {
+			packets += d.Packets
+		}
+	}
+	return packets
+}
+
+// sockets returns the daemon's UDP sockets whose port passes a test.
+func sockets(t *testing.T, local netip.Addr, port func(int) bool) (fds []int) {
+	for fd := range descriptors(t) {
+		name, _ := unix.Getsockname(fd)
+		if a, ok := name.(*unix.SockaddrInet4); ok && netip.AddrFrom4(a.Addr) == local && port(a.Port) {
+			fds = append(fds, fd)
+		}
+	}
+	return fds
+}
+
+func descriptors(t *testing.T) map[int]string {
+	entries, err := os.ReadDir("/proc/self/fd")
+	must(t, err)
+	open := make(map[int]string)
+	for _, e := range entries {
+		var fd int
+		if _, err := fmt.Sscan(e.Name(), &fd); err == nil {
+			if target, err := os.Readlink("/proc/self/fd/" + e.Name()); err == nil {
+				open[fd] = target
+			}
+		}
+	}
+	return open
+}
+
+// flow sends numbered datagrams, never more than a few ahead of the receiver
+// so that none is shed, and requires them all, in order.
+func flow(out, in *net.UDPConn, packets int) error {
+	const ahead = 8
+	to, buffer := in.LocalAddr().(*net.UDPAddr).AddrPort(), make([]byte, 20000)
+	for sent, received := 0, 0; received < packets; {
+		if sent < packets && sent < received+ahead {
+			binary.BigEndian.PutUint32(buffer, uint32(sent))
+			if _, err := out.WriteToUDPAddrPort(buffer[:[]int{4, 1400, len(buffer), 64}[sent%4]], to); err != nil {
+				return err
+			}
+			sent++
+			continue
+		}
+		_ = in.SetReadDeadline(time.Now().Add(patience))
+		if _, err := in.Read(buffer); err != nil {
+			return fmt.Errorf("packet %d to %v: %w", received, to, err)
+		}
+		if got := binary.BigEndian.Uint32(buffer); int(got) != received {
+			return fmt.Errorf("packet %d to %v came in place of %d", got, to, received)
+		}
+		received++
+	}
+	return nil
+}
+
+func TestFourWorkersKeepEachFlowInOrder(t *testing.T) {
+	a, b := lab.Pair(t, lab.Link{})
+	onA, onB := start(t, a, settings(a, b, 4), underlay.DefaultBuffer), start(t, b, settings(b, a, 4), underlay.DefaultBuffer)
+
+	// The flows start before any connection exists, and run both ways.
+	const flows = 24
+	results := make(chan error, flows)
+	for i := range flows {
+		from, to := []*lab.Host{a, b}[i%2], []*lab.Host{b, a}[i%2]
+		out, in := from.ListenUDP(from.Overlay4, 0), to.ListenUDP(to.Overlay4, 0)
+		go func() { results <- flow(out, in, 200) }()
+	}
+	for range flows {
+		must(t, <-results)
+		onA.status()
+		onB.reload <- struct{}{}
+	}
+	must(t, a.Transfer(b, b.Overlay6, 16<<20))
+
+	s := onA.status()
+	if connections := s.Interfaces[0].Peers[0].Connections; s.Workers != 4 || len(connections) != 4 {
+		t.Errorf("%d workers hold %+v, want four of each", s.Workers, connections)
+	}
+}
+
+func TestNothingLeaks(t *testing.T) {
+	a, b := lab.Pair(t, lab.Link{})
+	occupied := b.ListenTCP("127.0.0.1:0")
+	before, goroutines := descriptors(t), goleak.IgnoreCurrent()
+
+	onA, onB := start(t, a, settings(a, b, 2), underlay.DefaultBuffer), start(t, b, settings(b, a, 2), underlay.DefaultBuffer)
+	must(t, a.Ping(b.Overlay4, ipoib.MaxMTU))
+	a.IP("addr del %s/24 dev eth0", a.IPv4)
+	lab.Eventually(t, patience, func() error {
+		if onA.lines("underlay address lost") == 0 {
+			return errors.New("the address is still in use")
+		}
+		return nil
+	})
+	must(t, errors.Join(onA.stop(), onB.stop()))
+
+	// A start that fails at the last step has the most to undo.
+	cfg := settings(b, a, 2)
+	cfg.Metrics = config.Metrics{Addr: occupied.Addr().String(), Required: true}
+	if err := launch(t, b, cfg, underlay.DefaultBuffer).stop(); err == nil || !strings.Contains(err.Error(), "--metrics") {
+		t.Errorf("starting on a taken metrics port gave %v", err)
+	}
+
+	goleak.VerifyNone(t, goroutines)
+	for fd, target := range descriptors(t) {
+		if before[fd] != target {
+			t.Errorf("descriptor %d is still open: %s", fd, target)
+		}
+	}
+}
+
+func TestRefusedSegmentationCostsOneLogLineAndNoPacket(t *testing.T) {
+	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
+	onA, onB := start(t, a, settings(a, b, 2), underlay.DefaultBuffer), start(t, b, settings(b, a, 2), underlay.DefaultBuffer)
+	must(t, a.Ping(b.Overlay4, ipoib.MaxMTU))
+
+	// The kernel will not segment for a socket that sends no UDP checksum.
+	for _, fd := range sockets(t, a.IPv4, func(port int) bool { return port != roce.Port }) {
+		must(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_NO_CHECK, 1))
+	}
+	for range 6 {
+		must(t, a.Transfer(b, b.Overlay4, 1<<20))
+	}
+	if lost, damaged := onA.dropped("underlay_error"), onB.dropped("icrc"); lost+damaged != 0 {
+		t.Errorf("%d packets were not sent and %d had a bad ICRC", lost, damaged)
+	}
+	must(t, onA.stop())
+	if n := onA.lines("UDP segmentation"); n != 1 {
+		t.Errorf("%d log lines, want 1", n)
+	}
+}
+
+func TestASmallReceiveBuffer(t *testing.T) {
+	const small = 208 << 10
+	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
+	onA, onB := start(t, a, settings(a, b, 1), underlay.DefaultBuffer), start(t, b, settings(b, a, 1), small)
+	if onA.lines("receive buffer") != 0 || onB.lines("limited to 208 KiB") != 1 {
+		t.Error("want a warning from the daemon with the small buffer, and from it alone")
+	}
+	must(t, a.Transfer(b, b.Overlay4, 16<<20))
+	if window := onA.status().Interfaces[0].Peers[0].Connections[0].WindowBytes; window > small {
+		t.Errorf("the sender's window is %d bytes", window)
+	}
+	if n := onB.dropped("socket_full"); n != 0 {
+		t.Errorf("the socket dropped %d packets of a sender that kept to its window", n)
+	}
+
+	// One that keeps to no window overflows it.
+	socket := a.ListenUDP(a.IPv4, 0)
+	for _, fd := range sockets(t, b.IPv4, func(port int) bool { return port == roce.Port }) {
+		must(t, unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 1))
+	}
+	lab.Eventually(t, patience, func() error {
+		for range 200 {
+			_, _ = socket.WriteToUDPAddrPort(make([]byte, 1400), netip.AddrPortFrom(b.IPv4, roce.Port))
+		}
+		if onB.dropped("socket_full") == 0 {
+			return errors.New("no socket drops are counted")
+		}
+		return nil
+	})
+}
+
+func TestSystemdHearsOfEachState(t *testing.T) {
+	manager, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: filepath.Join(t.TempDir(), "notify")})
+	must(t, err)
+	defer manager.Close()
+	t.Setenv("NOTIFY_SOCKET", manager.LocalAddr().String())
+	t.Setenv("WATCHDOG_USEC", "300000")
+	expect := func(state string) {
+		t.Helper()
+		for buffer := make([]byte, 256); ; {
+			must(t, manager.SetReadDeadline(time.Now().Add(patience)))
+			n, err := manager.Read(buffer)
+			must(t, err)
+			if got := string(buffer[:n]); strings.HasPrefix(got, state) {
+				return
+			} else if got != "WATCHDOG=1" {
+				t.Fatalf("systemd heard %q, want %q", got, state)
+			}
+		}
+	}
+
+	a, b := lab.Pair(t, lab.Link{})
+	a.Sysctl("net.ipv6.conf.default.accept_dad", "1")
+	in := launch(t, a, settings(a, b, 1), underlay.DefaultBuffer)
+	expect("READY=1")
+	a.ListenUDP(a.Overlay6, 0)
+	a.ListenUDP(a.Overlay4, 0)
+	expect("WATCHDOG=1")
+	in.reload <- struct{}{}
+	expect("RELOADING=1\nMONOTONIC_USEC=")
+	expect("READY=1")
+	stopped := make(chan error)
+	go func() { stopped <- in.stop() }()
+	expect("STOPPING=1")
+	must(t, <-stopped)
+}
+
+func TestHealthNeedsEveryWorkerToTurn(t *testing.T) {
+	a, b := lab.Pair(t, lab.Link{})
+	d := newDaemon(Options{Config: settings(a, b, 2), Log: zap.NewNop()}, underlay.DefaultBuffer)
+	defer d.close()
+	must(t, a.Do(func() error { return d.start(t.Context()) }))
+	must(t, d.plane.health()) // although the peer is absent
+
+	var stuck error
+	d.plane.exclusive(func(roce.Time) { stuck = d.plane.health() })
+	if stuck == nil {
+		t.Error("healthy while no worker could run")
+	}
+	must(t, d.plane.health())
+}

@@ -1,0 +1,17 @@
+// Package daemon joins the protocol code to Linux. It owns the goroutines, the
+// clock and the one lock:
+//
+//	supervisor   The goroutine that called Run. It follows netlink, reloads and
+//	             name look-ups, and opens every device and socket, so a daemon
+//	             lives in the network namespace of that goroutine's thread.
+//	workers      Each has a queue of every TUN, a socket of every GID and one
+//	             ipoib.Worker, and runs packets to completion.
+//	journal      Writes the log on behalf of workers, which never wait for it.
+//	resolver     Looks up the peers that are given by name.
+//
+// A worker holds the lock shared for a turn, and not while it waits. Anyone who
+// needs the ipoib.Device, a worker included, takes it exclusively, which stops
+// all workers between turns.
+//
+// The package may import any other but the commands and test tools.
+package daemon

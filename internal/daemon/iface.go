@@ -1,0 +1,140 @@
+package daemon
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	"ipoibd/internal/config"
+	"ipoibd/ipoib"
+	"ipoibd/roce"
+	"ipoibd/tun"
+)
+
+// restoreDelay is how long a configured address stays removed. 'ip addr flush'
+// repeats until it sees none, and fails if they come straight back.
+const restoreDelay = 100 * time.Millisecond
+
+// An iface is the kernel's side of one link.
+type iface struct {
+	name  string
+	tun   *tun.Device
+	state tun.State // as the device was last told
+
+	linkLocal netip.Prefix
+	managed   []netip.Prefix // the addresses that we last wanted it to have
+	mtu       int            // the MTU that we last gave it
+}
+
+func openIface(settings config.Interface, queues int) (*iface, error) {
+	mtu := cmp.Or(settings.MTU, ipoib.DatagramMTU(0))
+	device, err := tun.Open(tun.Config{Name: settings.Name, MTU: mtu, Queues: queues})
+	if err != nil {
+		return nil, err
+	}
+	return &iface{name: settings.Name, tun: device, mtu: mtu}, nil
+}
+
+// refreshIface returns an error only if the interface is gone.
+func (d *daemon) refreshIface(link int, i *iface, restore bool) error {
+	state, err := i.tun.State()
+	if err == nil {
+		resized, readdressed := d.followPathMTU(link, i), d.keepAddresses(link, i, state, restore)
+		if resized || readdressed {
+			state, err = i.tun.State()
+		}
+	}
+	switch {
+	case errors.Is(err, tun.ErrDeleted):
+		return fmt.Errorf("interface %s was deleted: start ipoibd again, and tell any network manager to leave it alone", i.name)
+	case err != nil:
+		d.problems.fail(fmt.Errorf("%s: %w", i.name, err))
+		return nil
+	case state.Equal(i.state):
+		return nil
+	}
+
+	if old := i.state; old.MTU != 0 && (old.Up != state.Up || old.MTU != state.MTU) {
+		d.Log.Info("interface changed", zap.String("interface", i.name), zap.Bool("up", state.Up), zap.Int("mtu", state.MTU))
+	}
+	i.state = state
+	told := ipoib.Interface{Up: state.Up, MTU: state.MTU, Addresses: slices.Clone(state.Addresses)}
+	for _, r := range state.Routes {
+		told.Routes = append(told.Routes, ipoib.Route(r))
+	}
+	d.plane.exclusive(func(now roce.Time) { d.plane.device.SetInterface(now, link, told) })
+	return nil
+}
+
+// followPathMTU sizes an interface that has no configured MTU to its underlay.
+// An MTU that someone else sets stands until the underlay changes.
+func (d *daemon) followPathMTU(link int, i *iface) (changed bool) {
+	if d.Config.Interfaces[link].MTU != 0 {
+		return false
+	}
+	var mtus []int
+	for _, g := range d.gids {
+		if slices.Contains(g.links, link) {
+			mtus = append(mtus, ipoib.DatagramMTU(g.address.MTU))
+		}
+	}
+	if len(mtus) == 0 || slices.Min(mtus) == i.mtu {
+		return false
+	}
+	if err := i.tun.SetMTU(slices.Min(mtus)); err != nil {
+		d.problems.fail(err)
+		return false
+	}
+	i.mtu = slices.Min(mtus)
+	return true
+}
+
+// keepAddresses adds and removes addresses as the configuration changes, and
+// sees to it that those which someone else removed come back.
+func (d *daemon) keepAddresses(link int, i *iface, state tun.State, restore bool) (changed bool) {
+	wanted := slices.Clone(d.Config.Interfaces[link].Addresses)
+	if i.linkLocal.IsValid() {
+		wanted = append(wanted, i.linkLocal)
+	}
+	for _, address := range i.managed {
+		if !slices.Contains(wanted, address) {
+			changed = true
+			if err := i.tun.RemoveAddress(address); err != nil {
+				d.problems.warn(err)
+			}
+		}
+	}
+	for _, address := range wanted {
+		switch {
+		case slices.Contains(state.Addresses, address) && !changed: // removing a primary address takes its secondaries
+		case address.Addr().Is6() && !state.Up: // the kernel removes these from a device that is down
+		case slices.Contains(i.managed, address) && !restore && !changed:
+			d.problems.retry(restoreDelay)
+		default:
+			changed = d.addAddress(i, address) || changed
+		}
+	}
+	i.managed = wanted
+	return changed
+}
+
+func (d *daemon) addAddress(i *iface, address netip.Prefix) (added bool) {
+	err := i.tun.AddAddress(address)
+	switch {
+	case err == nil:
+		return true
+	case address == i.linkLocal: // nobody asked for it, so nobody is told
+	case errors.Is(err, tun.ErrNoIPv6):
+		d.problems.warn(fmt.Errorf("cannot add %s: IPv6 is disabled on %s; it needs net.ipv6.conf.%[2]s.disable_ipv6=0 and an MTU of 1280 or more",
+			address, i.name))
+		d.problems.retry(10 * retryInterval) // enabling IPv6 may send no event
+	default:
+		d.problems.fail(err)
+	}
+	return false
+}
