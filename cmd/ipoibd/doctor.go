@@ -1,0 +1,90 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/control"
+	"ipoibd/internal/doctor"
+	"ipoibd/ipoib"
+)
+
+type doctorCmd struct {
+	JSON         bool `help:"Print the findings as JSON."`
+	config.Flags `embed:""`
+}
+
+func (*doctorCmd) Help() string {
+	return `Give it the daemon's flags, and run it as the daemon's user. Without flags it
+takes the running daemon's addresses and peers, or else looks at every device.
+It changes nothing, and exits 1 if a check fails.
+
+Examples:
+  sudo ipoibd doctor
+  sudo ipoibd doctor --config /etc/ipoibd/ipoibd.yaml`
+}
+
+func (c *doctorCmd) Run(ctx context.Context) error {
+	c.NoUnderlay = true
+	cfg, err := loadConfig(ctx, c.Flags)
+	if err != nil {
+		return err
+	}
+	subject := doctor.Subject{Config: cfg}
+	var running []config.Interface
+	daemons, _ := control.QueryAll(ctx) // there need not be one
+	for _, d := range daemons {
+		for _, i := range d.Interfaces {
+			subject.Served = append(subject.Served, i.Name)
+			running = append(running, describe(i, d.GIDs))
+		}
+	}
+	if first := cfg.Interfaces[0]; len(running) > 0 && c.Config == "" && len(first.Bind)+len(first.Peers) == 0 {
+		subject.Config.Interfaces = running
+	}
+	findings, err := doctor.Examine(ctx, subject)
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		err = printJSON(findings)
+	} else {
+		_, err = fmt.Print(formatFindings(findings, newPalette()))
+	}
+	if err == nil && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Verdict == doctor.Fail }) {
+		return errReported
+	}
+	return err
+}
+
+// describe turns a running interface back into the settings that doctor reads.
+func describe(status ipoib.InterfaceStatus, gids []ipoib.GIDStatus) config.Interface {
+	i := config.DefaultInterface(status.Name)
+	i.Addresses = status.Addresses
+	for _, gid := range gids {
+		if slices.Contains(status.GIDs, gid.Index) {
+			i.Bind = append(i.Bind, config.Bind{Addr: gid.Address})
+		}
+	}
+	for _, peer := range status.Peers {
+		if p := (config.Peer{Addr: peer.Address}); !slices.Contains(i.Peers, p) {
+			i.Peers = append(i.Peers, p)
+		}
+	}
+	return i
+}
+
+func formatFindings(findings []doctor.Finding, p palette) string {
+	colors := map[doctor.Verdict]color{doctor.OK: green, doctor.Warn: yellow, doctor.Fail: red}
+	var b strings.Builder
+	for _, f := range findings {
+		fmt.Fprintf(&b, "%s  %-12s  %s\n", p.paint(colors[f.Verdict], fmt.Sprintf("%-4s", f.Verdict)), f.Check, oneLine(f.Detail))
+		if f.Fix != "" {
+			fmt.Fprintf(&b, "%20s%s %s\n", "", p.paint(bold, "fix:"), f.Fix)
+		}
+	}
+	return b.String()
+}
