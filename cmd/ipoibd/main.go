@@ -21,6 +21,7 @@ type commands struct {
 	Status     statusCmd     `cmd:"" help:"Show the running daemon's interfaces, peers and connections."`
 	Check      checkCmd      `cmd:"" help:"Validate a configuration, and print it with every default."`
 	Doctor     doctorCmd     `cmd:"" help:"Say what on this host would stop or slow the daemon."`
+	Probe      probeCmd      `cmd:"" help:"Test another host's IPoIB connected-mode stack."`
 	Demo       demoCmd       `cmd:"" help:"Run two daemons in private namespaces, and send traffic between them."`
 	Completion completionCmd `cmd:"" help:"Print a completion script for bash, zsh or fish."`
 	Version    versionCmd    `cmd:"" help:"Print the version."`

@@ -198,13 +198,14 @@ func (s *session) ping(c *conn, size int) (*echo, error) {
 		if err := s.deliver(c, c.segment(e.message())); err != nil {
 			return nil, during(err, "for an echo of %d bytes", size)
 		}
-		if !s.await(patience/echoTries, done) {
-			continue
-		}
-		if answered.damaged {
+		switch s.await(patience/echoTries, done); {
+		case answered != nil && answered.damaged:
 			return nil, failed(expected, "a reply with other data")
+		case answered != nil:
+			return answered, nil
+		case c.state == closed:
+			return nil, failed(expected, "the connection ended by %s", c.fate())
 		}
-		return answered, nil
 	}
 	return nil, failed(expected, "the request acknowledged, but no reply in %v", patience)
 }
