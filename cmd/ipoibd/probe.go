@@ -45,7 +45,11 @@ Examples:
 }
 
 func (c *probeCmd) Run(ctx context.Context) error {
-	plan, local, err := c.plan(ctx)
+	host, err := underlay.ReadHost()
+	if err != nil {
+		return err
+	}
+	plan, local, err := c.plan(ctx, host)
 	if err != nil {
 		return err
 	}
@@ -59,6 +63,10 @@ func (c *probeCmd) Run(ctx context.Context) error {
 	}
 	defer socket.Close()
 	plan.SourcePort = socket.SourcePort()
+	if owner, ok := host.Find(plan.Addr); ok {
+		fmt.Fprintf(os.Stderr, "ipoibd: warning: %v is in use on %s, and the peer will send its traffic to the probe; "+
+			"a spare --addr avoids that\n", plan.Addr, owner.Device)
+	}
 
 	report, err := c.probe(ctx, socket, plan)
 	if err == nil && !report.OK {
@@ -119,7 +127,7 @@ func createOutput(flag, path string) (w io.Writer, done func() error, err error)
 func probeUsage(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
 // plan turns the flags into one peer, and one local address to reach it from.
-func (c *probeCmd) plan(ctx context.Context) (plan probe.Config, local underlay.Address, err error) {
+func (c *probeCmd) plan(ctx context.Context, host *underlay.Host) (plan probe.Config, local underlay.Address, err error) {
 	target, err := netip.ParseAddr(c.Target)
 	if target = target.Unmap().WithZone(""); err != nil || target.IsMulticast() || target.IsUnspecified() {
 		return plan, local, probeUsage("%q is not a host's IP address; give the peer's address on the IPoIB link, such as 198.51.100.2", c.Target)
@@ -132,10 +140,6 @@ func (c *probeCmd) plan(ctx context.Context) (plan probe.Config, local underlay.
 		return plan, local, err
 	}
 	link, addr, err := probeLink(cfg.Interfaces, target)
-	if err != nil {
-		return plan, local, err
-	}
-	host, err := underlay.ReadHost()
 	if err != nil {
 		return plan, local, err
 	}
@@ -153,9 +157,6 @@ func (c *probeCmd) plan(ctx context.Context) (plan probe.Config, local underlay.
 	}
 	if link.Group.IsValid() && link.Group.Is4() != peer.Is4() {
 		return plan, local, probeUsage("--group %v and --peer %v differ in IP version; give a group of the peer's", link.Group, peer)
-	}
-	if owner, ok := host.Find(addr); ok {
-		fmt.Fprintf(os.Stderr, "ipoibd: warning: %v is in use on %s, and the peer will send its traffic to the probe; a spare --addr avoids that\n", addr, owner.Device)
 	}
 	return plan, local, nil
 }
