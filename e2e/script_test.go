@@ -44,6 +44,7 @@ type script struct {
 	pathMTU                  roce.PathMTU
 	sendPSN, receivePSN      roce.PSN
 	received                 uint32 // whole messages
+	owesACK                  bool
 }
 
 // newScript puts a script on a host. The addresses are its own and the daemon's.
@@ -96,13 +97,22 @@ func (s *script) arp(op frame.ARPOp) roce.Packet {
 	return s.datagram(arp.Append(frame.AppendHeader(nil, frame.TypeARP)))
 }
 
-// await returns the next packet that want accepts. It answers ARP meanwhile.
+// await returns the next packet that want accepts. Meanwhile it answers ARP, and
+// sends an ACK that is owed once the daemon falls silent: its window may be full.
 func (s *script) await(what string, want func(*roce.Packet) bool) roce.Packet {
 	s.t.Helper()
-	must(s.t, s.socket.SetReadDeadline(time.Now().Add(patience)))
-	for {
+	for limit := time.Now().Add(patience); ; {
+		deadline := limit
+		if s.owesACK {
+			deadline = time.Now().Add(5 * time.Millisecond)
+		}
+		must(s.t, s.socket.SetReadDeadline(deadline))
 		buffer := make([]byte, 2*roce.MaxPathMTU)
 		n, from, err := s.socket.ReadFromUDPAddrPort(buffer)
+		if err != nil && s.owesACK {
+			s.acknowledge(0)
+			continue
+		}
 		if err != nil {
 			s.t.Fatalf("waiting for %s: %v", what, err)
 		}
@@ -197,7 +207,7 @@ func (s *script) segment(message []byte) (packets []roce.Packet) {
 	return packets
 }
 
-// awaitMessage requires each packet to come once, in order and well formed. It acknowledges none.
+// awaitMessage requires each packet to come once, in order and well formed.
 func (s *script) awaitMessage() (message []byte) {
 	s.t.Helper()
 	for {
@@ -210,10 +220,13 @@ func (s *script) awaitMessage() (message []byte) {
 			s.t.Fatalf("after %d bytes of a message, expecting PSN %#x: opcode %#x, QPN %#x, PSN %#x, %d bytes",
 				len(message), s.receivePSN, p.Opcode, p.DestQPN, p.PSN, size)
 		}
-		s.receivePSN = s.receivePSN.Add(1)
+		s.receivePSN, s.owesACK = s.receivePSN.Add(1), s.owesACK || p.AckReq
 		if message = append(message, p.Payload...); last {
 			s.received++
 			return message
+		}
+		if p.AckReq {
+			s.acknowledge(0)
 		}
 	}
 }
@@ -221,6 +234,7 @@ func (s *script) awaitMessage() (message []byte) {
 // acknowledge covers all that has arrived, but for the last few packets.
 func (s *script) acknowledge(but int) {
 	s.t.Helper()
+	s.owesACK = but > 0
 	s.send(roce.Packet{
 		Opcode: roce.OpAcknowledge, PKey: roce.DefaultPKey, DestQPN: s.daemonRCQPN,
 		PSN: s.receivePSN.Add(-1 - but), Syndrome: roce.ACK, MSN: s.received,
