@@ -98,18 +98,18 @@ func (q *QP) acknowledge(now roce.Time, acked int, r report, span int) {
 		}
 	}
 	q.loss.reach = max(q.loss.reach-acked, span)
+
+	var rtt time.Duration
+	if d.packets > 0 && !d.resent { // else nobody can tell which copy arrived
+		rtt = max(now.Sub(d.at), 1)
+		q.rtt.sample(rtt)
+		q.loss.rtt, q.retry.backoff = rtt, 0
+	}
 	if acked > 0 || d.packets > 0 {
 		q.progress(now, acked > 0)
 	}
 	if d.packets == 0 {
 		return
-	}
-
-	var rtt time.Duration
-	if !d.resent { // else nobody can tell which copy arrived
-		rtt = max(now.Sub(d.at), 1)
-		q.rtt.sample(rtt)
-		q.loss.rtt = rtt
 	}
 	q.window.delivered(now, d.packets, d.order, f.order, rtt)
 	if q.cfg.Selective {

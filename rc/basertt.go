@@ -7,66 +7,119 @@ import (
 )
 
 const (
-	// A queue that has stood for firstDrain is drained, and again every drainInterval.
-	firstDrain    = 200 * time.Millisecond
-	drainInterval = 2 * time.Second
+	// A queue is drained once it has stood for firstDrain, or for drainSpacing
+	// round trips if that is longer. While drains teach nothing new, the time
+	// between them doubles, up to drainBackoff times that.
+	firstDrain   = 200 * time.Millisecond
+	drainSpacing = 25
+	drainBackoff = 10
 	// drainRTTs is long enough for other connections to notice and join in.
 	drainRTTs = 4
+	// hiddenQueue is how much of the estimate a drain assumes may be queue.
+	hiddenQueue = 5 * time.Millisecond
 )
 
 // baseRTT finds the round-trip time without queueing. The least sample is not
 // enough: a connection that starts behind a standing queue would take that for
 // distance and starve the others, and one whose route grows would starve itself.
 //
-// So a connection that sees a standing queue now and then withdraws its own
-// part of it. Others at that bottleneck see the delay fall and do the same, and
-// for a moment all can measure the empty path.
+// So a connection that sees a standing queue, or the losses of one, now and then
+// withdraws its own part of it. Others at that bottleneck see the delay fall and
+// do the same, and for a moment all can measure the empty path.
 type baseRTT struct {
 	least time.Duration // the estimate
 
 	delay     time.Duration // queueing, smoothed over rounds
 	drainAt   roce.Time     // when to drain if the queue still stands, or 0 if none does
 	drainedAt roce.Time
+	interval  time.Duration
+	lostAt    roce.Time     // end of the last round with much loss
+	unmoved   time.Duration // what the last drain found, if it changed nothing
 
-	drainUntil roce.Time     // 0 unless draining
-	rate       Rate          // before this drain
-	found      time.Duration // least sample of this drain
-	foundLast  time.Duration // and of the one before
+	drain drain
 }
 
-func (b *baseRTT) draining() bool { return b.drainUntil != 0 }
+type drain struct {
+	until roce.Time // 0 unless draining
+	// From before it began.
+	rate       Rate
+	least, rtt time.Duration
 
-// pipe returns a window a little too small to keep any queue.
-func (b *baseRTT) pipe() int { return int(b.rate.bytesIn(b.least) * 3 / 4) }
+	found time.Duration // its least sample
+}
+
+func (b *baseRTT) draining() bool { return b.drain.until != 0 }
+
+func (b *baseRTT) shortestInterval() time.Duration { return max(firstDrain, drainSpacing*b.least) }
+
+// pipe returns a window too small to keep any queue.
+func (b *baseRTT) pipe() int { return int(b.drain.rate.bytesIn(b.least - hiddenQueue)) }
 
 func (b *baseRTT) sample(rtt time.Duration) {
-	b.least, b.found = lowerRTT(b.least, rtt), lowerRTT(b.found, rtt)
+	b.least, b.drain.found = lowerRTT(b.least, rtt), lowerRTT(b.drain.found, rtt)
 }
 
-// endRound takes a round's least RTT. It reports whether the round is part of
-// a drain, and so says nothing about the window.
-func (b *baseRTT) endRound(now roce.Time, rtt, target time.Duration, window int) bool {
+// round is what the window has seen of one round trip.
+type round struct {
+	rtt, target    time.Duration // the least sample, and the delay that is allowed
+	window         int
+	limited, lossy bool
+}
+
+// endRound reports whether r is part of a drain, and so says nothing about the window.
+func (b *baseRTT) endRound(now roce.Time, r round) bool {
+	rtt, target := r.rtt, r.target
 	if b.draining() {
-		if now >= b.drainUntil {
-			// The estimate rises only when two drains agree.
-			b.least, b.foundLast = min(b.found, b.foundLast), b.found
-			b.drainUntil, b.drainedAt, b.drainAt = 0, now, now.Add(drainInterval)
+		if now >= b.drain.until {
+			b.endDrain(now, target)
 		}
 		return true
 	}
 	delay := rtt - b.least
 	standing := b.drainAt != 0
-	joined := standing && b.delay > target && delay < b.delay*3/4 && now.Sub(b.drainedAt) >= firstDrain
-	b.delay += (delay - b.delay) / 8
-	switch {
-	case joined || standing && now >= b.drainAt:
-		b.drainUntil, b.rate = now.Add(drainRTTs*rtt), rateOf(window, rtt)
-		b.found, b.foundLast = rtt, max(b.foundLast, b.least)
+	if standing && r.limited && (now >= b.drainAt || b.othersDrain(now, delay, target)) {
+		b.drain = drain{
+			until: now.Add(drainRTTs * rtt), rate: rateOf(r.window, rtt),
+			least: b.least, rtt: b.least + max(b.delay, delay), found: rtt,
+		}
 		return true
-	case delay < target/2:
-		b.drainAt, b.foundLast = 0, b.least
-	case !standing:
-		b.drainAt = now.Add(firstDrain)
+	}
+	b.delay += (delay - b.delay) / 8
+	if r.lossy {
+		b.lostAt = now
+	}
+	if delay < target/2 && (b.lostAt == 0 || now.Sub(b.lostAt) > firstDrain/2) {
+		b.drainAt, b.unmoved = 0, 0
+	} else if !standing {
+		b.drainAt = now.Add(max(b.interval/2, b.shortestInterval()))
 	}
 	return false
+}
+
+// othersDrain reports whether the delay has just fallen. A slight fall may be
+// noise, and is believed only when a drain is soon due anyway.
+func (b *baseRTT) othersDrain(now roce.Time, delay, target time.Duration) bool {
+	since, shortest := now.Sub(b.drainedAt), b.shortestInterval()
+	return b.delay > target &&
+		(since >= shortest/2 && delay < b.delay/2 || since >= max(b.interval, shortest)/2 && delay < b.delay*3/4)
+}
+
+// endDrain raises the estimate if two drains in a row have left the RTT as it
+// was. Then the delay is distance, or a queue that leaves us next to no share.
+func (b *baseRTT) endDrain(now roce.Time, target time.Duration) {
+	d := b.drain
+	b.drain, b.drainedAt = drain{}, now
+	b.interval = min(2*b.interval, drainBackoff*b.shortestInterval())
+	if b.least < d.least-target/4 || b.interval == 0 {
+		b.interval = b.shortestInterval()
+	}
+	b.drainAt = now.Add(b.interval)
+	switch {
+	case d.found < d.rtt-d.rtt/16:
+		b.unmoved = 0
+	case b.unmoved == 0:
+		b.unmoved = d.found
+	default:
+		b.least, b.unmoved = max(b.least, min(d.found, b.unmoved)), 0
+	}
 }

@@ -108,12 +108,12 @@ func DefaultDCQCN() DCQCN {
 	return DCQCN{
 		CNPInterval:       250 * time.Microsecond,
 		AlphaPeriod:       500 * time.Microsecond,
-		Gain:              1.0 / 32,
-		IncreasePeriod:    time.Millisecond,
+		Gain:              1.0 / 16,
+		IncreasePeriod:    500 * time.Microsecond,
 		IncreaseBytes:     256 << 10,
 		FastRecoverySteps: 5,
-		AdditiveIncrease:  5 * Mbit,
-		HyperIncrease:     10 * Mbit,
+		AdditiveIncrease:  10 * Mbit,
+		HyperIncrease:     20 * Mbit,
 		MinRate:           10 * Mbit,
 	}
 }

@@ -117,10 +117,10 @@ func (q *QP) resend(t *burst, i int, ask bool) bool {
 // that not help, the oldest goes too: the responder needs no spare buffer for it.
 func (q *QP) sendProbe(t *burst) bool {
 	i := q.flight.latest()
-	if q.retry.backoff > 1 && i != 0 && !q.resend(t, 0, true) || !q.resend(t, i, true) {
+	if q.retry.unanswered && i != 0 && !q.resend(t, 0, true) || !q.resend(t, i, true) {
 		return false
 	}
-	q.retry.probe, q.loss.probeOrder = false, q.flight.order
+	q.retry.probe, q.retry.unanswered, q.loss.probeOrder = false, true, q.flight.order
 	return true
 }
 

@@ -68,7 +68,7 @@ func (s *sendQueue) push(now roce.Time, m *Message) {
 	s.len++
 	s.bytes += len(m.Data)
 	s.memory += cap(m.Data)
-	if limit := min(max(s.pool.available(), minQueued), maxQueued); s.memory > limit {
+	if limit := min(max(s.pool.available()/4, minQueued), maxQueued); s.memory > limit {
 		s.shed(limit)
 	}
 }

@@ -47,15 +47,16 @@ func (r *rttState) timeout() time.Duration { return r.smoothed + max(4*r.varianc
 // transmissions, never from expiries, so a blocked device piles nothing up.
 type retryState struct {
 	timeoutAt  roce.Time
-	expiredAt  roce.Time // when the timer was last due
+	expiredAt  roce.Time // when the timer fell due, or 0 once that was acted on
 	rnrUntil   roce.Time
 	progressAt roce.Time     // when the oldest packet became the oldest
 	excused    time.Duration // the part of the time since then that is not the path's fault
 	lossyUntil roce.Time
-	backoff    int  // timeouts since anything arrived
+	backoff    int  // timeouts since the last RTT sample (Karn's rule)
 	attempts   int  // retries since progressAt
 	rnrNAKs    int  // since progressAt
 	probe      bool // one is owed
+	unanswered bool // nothing has arrived since the last one
 	rewound    bool // a NAK has been obeyed, with no progress or timeout since
 }
 
@@ -85,8 +86,8 @@ func (q *QP) armTimeout(now roce.Time, wasIdle, resent bool) {
 	}
 	if resent && q.cfg.Selective {
 		r.attempts++
-		if r.timeoutAt == roce.Never && r.backoff > 0 {
-			r.excused += now.Sub(r.expiredAt)
+		if r.expiredAt != 0 {
+			r.excused, r.expiredAt = r.excused+now.Sub(r.expiredAt), 0
 		}
 	}
 	if resent || r.timeoutAt == roce.Never {
@@ -97,7 +98,7 @@ func (q *QP) armTimeout(now roce.Time, wasIdle, resent bool) {
 // progress notes that packets have arrived; oldest says that the oldest has.
 func (q *QP) progress(now roce.Time, oldest bool) {
 	r := &q.retry
-	r.backoff, r.probe, r.timeoutAt = 0, false, roce.Never
+	r.probe, r.unanswered, r.timeoutAt, r.expiredAt = false, false, roce.Never, 0
 	if oldest {
 		r.progressAt, r.excused, r.attempts, r.rnrNAKs, r.rewound = now, 0, 0, 0, false
 		r.rnrUntil = roce.Never
@@ -128,7 +129,7 @@ func (q *QP) timeout(now roce.Time) {
 		}
 	} else if q.spendRetry() {
 		r.sawLoss(now)
-		q.window.lose(q.flight.at(0).order)
+		q.window.timeout(q.flight.order)
 		q.rewind()
 	}
 }

@@ -19,12 +19,16 @@ const (
 	// idleRestart is the silence after which the window is no longer trusted.
 	idleRestart = time.Second
 
-	// Loss above one packet in heavyLoss is congestion whatever the delay says,
-	// for a queue can be too shallow to show as delay. It is judged over
-	// lossSample packets, enough that 5 % never looks like it.
-	heavyLoss  = 8
-	lossSample = 256
-	lossCut    = 0.3
+	// A queue can be too shallow to show as delay. So it is congestion too when
+	// one packet in heavyLoss is lost, or one in clusteredLoss close behind
+	// another, as an overflow does. Both are judged over lossSample packets,
+	// enough that 5 % of random loss looks like neither.
+	heavyLoss     = 8
+	clusteredLoss = 32
+	lossSample    = 256
+	lossCut       = 0.3
+	// A round that loses at most one packet in lightLoss raises no suspicion.
+	lightLoss = 64
 
 	// pacedRTT is the round trip from which a window is too long for one burst.
 	pacedRTT = 2 * time.Millisecond
@@ -32,23 +36,32 @@ const (
 
 // window is the congestion window. Once per round trip it estimates from the
 // delay how many of its bytes are queued, and moves halfway to what is allowed,
-// like FAST TCP. Loss alone changes nothing, unless it is heavy.
+// like FAST TCP. Loss alone changes nothing, unless it looks like an overflow.
 type window struct {
 	size, floor, ceiling int
-	packet               int // the size of a full one
-	step                 int // the most that the next round may add
+	packet               int  // the size of a full one
+	step                 int  // the most that the next round may add
+	cautious             bool // congestion has cost packets, so steps lengthen slowly
 	usedAt               roce.Time
 
 	// A round ends when a packet that was sent during it arrives.
-	roundStart        uint64        // order of the last transmission before it
-	roundRTT, lastRTT time.Duration // the least of this round and of the one before
-	limited           bool          // the window has held data back in this round
-	roundLost         bool
+	roundStart                uint64        // order of the last transmission before it
+	roundRTT, lastRTT         time.Duration // the least of this round and of the one before
+	limited                   bool          // the window has held data back in this round
+	roundDelivered, roundLost int           // packets
 
-	cutOrder        uint64 // losses up to here have been answered
-	sampled, missed int
+	cutOrder  uint64 // losses up to here have been answered
+	lostOrder uint64 // of the last loss
+	sample    lossCount
 
 	base baseRTT
+}
+
+type lossCount struct{ packets, lost, clustered int }
+
+func (c lossCount) congested() bool {
+	n := max(c.packets, lossSample)
+	return c.lost > n/heavyLoss || c.clustered > n/clusteredLoss
 }
 
 func newWindow(now roce.Time, packet, span int) window {
@@ -62,7 +75,7 @@ func newWindow(now roce.Time, packet, span int) window {
 // limit returns the most bytes to have in flight.
 func (w *window) limit() int {
 	if w.base.draining() {
-		return min(max(w.base.pipe(), w.floor), w.size)
+		return min(max(w.base.pipe(), w.floor/2), w.size)
 	}
 	return w.size
 }
@@ -79,25 +92,31 @@ func (w *window) paceRate() Rate {
 // wake notes that there is data to send.
 func (w *window) wake(now roce.Time) {
 	if now.Sub(w.usedAt) >= idleRestart && w.size > initialWindow {
-		w.size, w.step = initialWindow, initialWindow
+		w.size, w.step, w.cautious = initialWindow, initialWindow, false
 	}
 	w.usedAt = now
 }
 
 // lose notes the loss of a transmission.
 func (w *window) lose(order uint64) {
-	if order > w.cutOrder {
-		w.roundLost = true
-		w.sampled++
-		w.missed++
+	if order <= w.cutOrder {
+		return
 	}
+	w.roundLost++
+	w.sample.packets++
+	w.sample.lost++
+	if order-w.lostOrder <= 2 {
+		w.sample.clustered++
+	}
+	w.lostOrder = order
 }
 
 // delivered notes arrivals up to transmission order, when latest is the last
 // one made. An rtt of 0 is no sample.
 func (w *window) delivered(now roce.Time, packets int, order, latest uint64, rtt time.Duration) {
+	w.roundDelivered += packets
 	if order > w.cutOrder {
-		w.sampled += packets
+		w.sample.packets += packets
 	}
 	if rtt > 0 {
 		w.roundRTT = lowerRTT(w.roundRTT, rtt)
@@ -106,22 +125,22 @@ func (w *window) delivered(now roce.Time, packets int, order, latest uint64, rtt
 	if order <= w.roundStart {
 		return
 	}
-	if w.missed > max(w.sampled, lossSample)/heavyLoss {
+	if w.sample.congested() {
 		w.cut(float64(w.size), latest)
 	} else if w.roundRTT > 0 {
 		w.adjust(now, latest)
 	}
-	if w.sampled >= lossSample {
-		w.sampled, w.missed = 0, 0
+	if w.sample.packets >= lossSample {
+		w.sample = lossCount{}
 	}
 	w.size = min(max(w.size, w.floor), w.ceiling)
 	w.roundStart, w.lastRTT, w.roundRTT = latest, w.roundRTT, 0
-	w.limited, w.roundLost = false, false
+	w.limited, w.roundDelivered, w.roundLost = false, 0, 0
 }
 
 func (w *window) adjust(now roce.Time, latest uint64) {
 	target := max(minTargetDelay, w.base.least/8)
-	if w.base.endRound(now, w.roundRTT, target, w.size) {
+	if w.base.endRound(now, round{w.roundRTT, target, w.size, w.limited, w.lossy()}) {
 		return
 	}
 	// One late round is a host that did not run, so it takes two to shrink.
@@ -129,7 +148,7 @@ func (w *window) adjust(now roce.Time, latest uint64) {
 	delay := max(steady-w.base.least, 0)
 	room := w.room(w.roundRTT, target)
 	switch {
-	case w.roundLost && delay > target:
+	case w.roundLost > 0 && delay > target:
 		w.cut(float64(w.size)*float64(delay)/float64(steady), latest)
 	case room < 0:
 		w.size += min(w.room(steady, target), 0) / 2
@@ -139,7 +158,21 @@ func (w *window) adjust(now roce.Time, latest uint64) {
 			growth = min(growth, room/2)
 		}
 		w.size += growth
-		w.step = max(2*growth, w.packet)
+		w.step = max(w.nextStep(growth), w.packet/2)
+	}
+}
+
+func (w *window) lossy() bool { return w.roundLost > w.roundDelivered/lightLoss }
+
+// nextStep speeds growth up, the less so the more it has cost.
+func (w *window) nextStep(growth int) int {
+	switch {
+	case !w.cautious:
+		return 2 * growth
+	case !w.lossy():
+		return growth + growth/4
+	default:
+		return growth / 2
 	}
 }
 
@@ -150,9 +183,13 @@ func (w *window) room(rtt, target time.Duration) int {
 
 // cut answers congestive loss by giving up part of the bytes that are queued.
 func (w *window) cut(queued float64, latest uint64) {
-	w.size -= int(lossCut * queued)
-	w.step, w.cutOrder, w.sampled, w.missed = w.packet, latest, 0, 0
+	w.size = max(w.size-int(lossCut*queued), w.floor)
+	w.step, w.cautious, w.cutOrder, w.sample = w.packet/2, true, latest, lossCount{}
 }
+
+// timeout shrinks the window before a go-back-N repeats all of it. That also
+// keeps periodic loss from hitting the same packet every time.
+func (w *window) timeout(latest uint64) { w.cut(float64(w.size), latest) }
 
 // lowerRTT returns the lower of two samples, where 0 means none.
 func lowerRTT(a, b time.Duration) time.Duration {

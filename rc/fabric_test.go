@@ -1,0 +1,398 @@
+//go:build !race
+
+package rc
+
+import (
+	"container/heap"
+	"encoding/binary"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"ipoibd/roce"
+)
+
+// fabric is a deterministic model of senders that share one switch port toward
+// their receivers. Frames are real wire bytes. Replies return uncongested.
+// It has one goroutine, so the race detector would only slow it tenfold.
+type fabric struct {
+	t testing.TB
+	fabricConfig
+	rng    *rand.Rand
+	now    roce.Time
+	events eventQueue
+	batch  *roce.Batch
+	spare  [][]byte
+	conns  []*conn
+
+	portFreeAt roce.Time
+	queued     int // bytes at the port
+	peakQueued int
+	carried    int // bytes that have left the port
+	drops      int // for lack of buffer
+	pauses     int
+}
+
+type fabricConfig struct {
+	seed    uint64
+	mtu     roce.PathMTU
+	plain   bool          // not selective
+	nic     Rate          // of each sender
+	port    Rate          // the bottleneck
+	buffer  int           // of the port
+	delay   time.Duration // each way
+	loss    float64       // each way
+	wake    time.Duration // a host reacts after up to this long
+	maxRate Rate
+	mark    func(f *fabric, size int) bool
+	// A sender with xoff bytes at the port is paused until half have left.
+	xoff int
+}
+
+// nicQueue is how much a sender's device takes before it blocks.
+const nicQueue = 64 << 10
+
+// conn is a sender that always has a message waiting, and its receiver.
+type conn struct {
+	sender, receiver *host
+	sending          bool
+	sent, received   uint64 // messages
+	goodput          int    // bytes
+	pings            []time.Duration
+
+	nic     []frame
+	nicLen  int
+	nicBusy bool
+	atPort  int
+	paused  bool
+}
+
+type host struct {
+	qp       *QP
+	counters Counters
+	pool     *Pool
+	conn     *conn
+	inbox    []frame
+	wakeAt   roce.Time
+	turn     func()
+}
+
+type frame struct {
+	data []byte
+	path roce.Path
+}
+
+func (f frame) size() int { return len(f.data) + 14 + 20 + 8 }
+
+func newFabric(t testing.TB, cfg fabricConfig) *fabric {
+	f := &fabric{t: t, fabricConfig: cfg, rng: rand.New(rand.NewPCG(cfg.seed, 1)), batch: roce.NewBatch(1<<17, 256)}
+	f.batch.Unsegment()
+	return f
+}
+
+// connect adds a connection that starts to send at once.
+func (f *fabric) connect() *conn {
+	c := &conn{sending: true}
+	a, b := configPair(f.mtu, !f.plain)
+	c.sender, c.receiver = f.newHost(c, a), f.newHost(c, b)
+	f.conns = append(f.conns, c)
+	f.wakeUp(c.sender, f.now)
+	return c
+}
+
+func (f *fabric) newHost(c *conn, cfg Config) *host {
+	h := &host{conn: c, pool: NewPool(32 << 20), wakeAt: roce.Never}
+	cfg.Pool, cfg.Counters, cfg.MaxRate = h.pool, &h.counters, f.maxRate
+	h.qp = New(f.now, cfg)
+	h.turn = func() {
+		if h.wakeAt == f.now { // else an earlier wake-up has replaced this one
+			f.runHost(h)
+		}
+	}
+	return h
+}
+
+func (f *fabric) wakeUp(h *host, at roce.Time) {
+	if at >= h.wakeAt {
+		return
+	}
+	if at = max(at, f.now).Add(time.Duration(f.rng.Int64N(int64(f.wake) + 1))); at < h.wakeAt {
+		h.wakeAt = at
+		f.at(at, h.turn)
+	}
+}
+
+const bulkFlow, pingFlow = 1, 2
+
+func (f *fabric) runHost(h *host) {
+	c := h.conn
+	h.wakeAt = roce.Never
+	for _, fr := range h.inbox {
+		f.receive(h, fr)
+	}
+	h.inbox = h.inbox[:0]
+	h.qp.Advance(f.now)
+	for more := true; more && (h != c.sender || c.nicLen < nicQueue); {
+		for h == c.sender && c.sending && h.qp.Status().Queued < 2*MaxMessage-100 {
+			m := h.pool.Get(65524)
+			c.sent++
+			m.Flow = bulkFlow
+			binary.BigEndian.PutUint64(m.Data, c.sent)
+			h.qp.Send(f.now, m)
+		}
+		more = h.qp.Transmit(f.now, f.batch, 32<<10)
+		for _, t := range f.batch.Trains() {
+			f.send(h, frame{append(f.buffered(), t.Data...), t.Path})
+		}
+		f.batch.Reset()
+	}
+	if err := h.qp.Err(); err != nil {
+		f.t.Fatalf("at %v: %v", time.Duration(f.now), err)
+	}
+	f.wakeUp(h, h.qp.Deadline())
+}
+
+func (f *fabric) buffered() []byte {
+	if len(f.spare) == 0 {
+		return nil
+	}
+	b := f.spare[len(f.spare)-1]
+	f.spare = f.spare[:len(f.spare)-1]
+	return b[:0]
+}
+
+func (f *fabric) receive(h *host, fr frame) {
+	var r roce.Reader
+	var p roce.Packet
+	r.Reset(&roce.Train{Path: fr.path, Data: fr.data})
+	if err := r.Next(&p); err != nil {
+		f.t.Fatal(err)
+	}
+	if err := h.qp.Receive(f.now, &p, fr.path.Class.ECN() == roce.CE); err != nil && !f.plain {
+		f.t.Fatal(err)
+	}
+	f.spare = append(f.spare, fr.data)
+	for m := h.qp.Next(); m != nil; m = h.qp.Next() {
+		c, n := h.conn, binary.BigEndian.Uint64(m.Data)
+		if len(m.Data) == 8 {
+			c.pings = append(c.pings, f.now.Sub(roce.Time(n)))
+		} else if c.received++; n != c.received {
+			f.t.Fatalf("message %d arrived in place of %d", n, c.received)
+		}
+		c.goodput += len(m.Data)
+		h.pool.Put(m)
+	}
+}
+
+// ping sends a small message in a flow of its own every interval, from now on.
+func (f *fabric) ping(c *conn, interval time.Duration) {
+	m := c.sender.pool.Get(8)
+	m.Flow = pingFlow
+	binary.BigEndian.PutUint64(m.Data, uint64(f.now))
+	c.sender.qp.Send(f.now, m)
+	f.wakeUp(c.sender, f.now)
+	f.at(f.now.Add(interval), func() { f.ping(c, interval) })
+}
+
+func (f *fabric) send(h *host, fr frame) {
+	c := h.conn
+	if h == c.receiver {
+		f.propagate(c.sender, fr)
+		return
+	}
+	c.nic = append(c.nic, fr)
+	c.nicLen += fr.size()
+	f.runNIC(c)
+}
+
+func serialization(size int, r Rate) time.Duration {
+	return time.Duration(int64(size) * 8e9 / int64(r))
+}
+
+func (f *fabric) runNIC(c *conn) {
+	if c.nicBusy || c.paused || len(c.nic) == 0 {
+		return
+	}
+	fr := c.nic[0]
+	c.nic, c.nicBusy = c.nic[1:], true
+	f.at(f.now.Add(serialization(fr.size(), f.nic)), func() {
+		if c.nicLen -= fr.size(); c.nicLen < nicQueue/2 && c.nicLen+fr.size() >= nicQueue/2 {
+			f.wakeUp(c.sender, f.now)
+		}
+		c.nicBusy = false
+		f.forward(c, fr)
+		f.runNIC(c)
+	})
+}
+
+// forward takes a sender's frame through the port.
+func (f *fabric) forward(c *conn, fr frame) {
+	size := fr.size()
+	admitted := f.enqueue(size, func() {
+		if f.mark != nil && f.mark(f, size) && fr.path.Class.ECN() != 0 {
+			fr.path.Class |= roce.CE
+		}
+		if c.atPort -= size; c.paused && c.atPort <= f.xoff/2 {
+			c.paused = false
+			f.runNIC(c)
+		}
+		f.propagate(c.receiver, fr)
+	})
+	if !admitted {
+		return
+	}
+	if c.atPort += size; f.xoff > 0 && c.atPort >= f.xoff && !c.paused {
+		c.paused = true
+		f.pauses++
+	}
+}
+
+// enqueue reports whether the port has room, and calls left when the frame leaves.
+func (f *fabric) enqueue(size int, left func()) bool {
+	if f.queued+size > f.buffer {
+		f.drops++
+		return false
+	}
+	f.queued += size
+	f.peakQueued = max(f.peakQueued, f.queued)
+	f.portFreeAt = max(f.portFreeAt, f.now).Add(serialization(size, f.port))
+	f.at(f.portFreeAt, func() {
+		f.queued -= size
+		f.carried += size
+		left()
+	})
+	return true
+}
+
+func (f *fabric) propagate(to *host, fr frame) {
+	if f.rng.Float64() < f.loss {
+		return
+	}
+	f.at(f.now.Add(f.delay), func() {
+		to.inbox = append(to.inbox, fr)
+		f.wakeUp(to, f.now)
+	})
+}
+
+// red marks as a DCQCN switch does: with a probability that rises to pMax
+// between two queue lengths, and always above them.
+func red(kMin, kMax int, pMax float64) func(*fabric, int) bool {
+	return func(f *fabric, _ int) bool {
+		return f.queued > kMax || f.rng.Float64() < pMax*float64(f.queued-kMin)/float64(kMax-kMin)
+	}
+}
+
+// policer marks whatever exceeds a rate.
+func policer(rate Rate, burst float64) func(*fabric, int) bool {
+	var tokens float64
+	var last roce.Time
+	return func(f *fabric, size int) bool {
+		tokens, last = min(tokens+rate.bytesIn(f.now.Sub(last)), burst), f.now
+		if tokens < float64(size) {
+			return true
+		}
+		tokens -= float64(size)
+		return false
+	}
+}
+
+// lossBasedFlow shares the port like CUBIC on a short path: it grows until the
+// queue overflows, then gives up 30 %.
+type lossBasedFlow struct {
+	window   float64
+	inFlight int
+	calmAt   roce.Time
+	goodput  int
+}
+
+func (l *lossBasedFlow) send(f *fabric) {
+	const frameSize = 1514
+	for ; float64(l.inFlight) < l.window; l.inFlight++ {
+		acked := func() {
+			l.inFlight--
+			l.goodput += frameSize
+			l.window += 0.53 / l.window
+			l.send(f)
+		}
+		if f.enqueue(frameSize, func() { f.at(f.now.Add(2*f.delay), acked) }) {
+			continue
+		}
+		f.at(f.portFreeAt.Add(2*f.delay), func() {
+			if l.inFlight--; f.now >= l.calmAt {
+				l.window, l.calmAt = max(0.7*l.window, 2), f.now.Add(2*f.portFreeAt.Sub(f.now))
+			}
+			l.send(f)
+		})
+	}
+}
+
+// run advances the clock by d, and returns each connection's goodput over it.
+func (f *fabric) run(d time.Duration) []Rate {
+	f.carried, f.drops, f.pauses, f.peakQueued = 0, 0, 0, 0
+	for _, c := range f.conns {
+		c.goodput, c.pings = 0, nil
+	}
+	end := f.now.Add(d)
+	for len(f.events.list) > 0 && f.events.list[0].at <= end {
+		e := f.events.list[0]
+		heap.Pop(&f.events)
+		f.now = e.at
+		e.do()
+	}
+	f.now = end
+	rates := make([]Rate, len(f.conns))
+	for i, c := range f.conns {
+		rates[i] = rateOf(c.goodput, d)
+	}
+	return rates
+}
+
+func (f *fabric) at(at roce.Time, do func()) {
+	f.events.serial++
+	f.events.list = append(f.events.list, event{at, f.events.serial, do})
+	heap.Fix(&f.events, len(f.events.list)-1)
+}
+
+type event struct {
+	at     roce.Time
+	serial int
+	do     func()
+}
+
+// eventQueue keeps its events out of interface values, which would cost an allocation each.
+type eventQueue struct {
+	list   []event
+	serial int
+}
+
+func (q *eventQueue) Len() int      { return len(q.list) }
+func (q *eventQueue) Swap(i, j int) { q.list[i], q.list[j] = q.list[j], q.list[i] }
+func (q *eventQueue) Push(any)      { panic("use fabric.at") }
+func (q *eventQueue) Pop() any      { q.list = q.list[:len(q.list)-1]; return nil }
+func (q *eventQueue) Less(i, j int) bool {
+	a, b := &q.list[i], &q.list[j]
+	return a.at < b.at || a.at == b.at && a.serial < b.serial
+}
+
+func total(rates []Rate) (sum Rate) {
+	for _, r := range rates {
+		sum += r
+	}
+	return sum
+}
+
+// jain is 1 for equal rates, and 1/n if one has all.
+func jain(rates []Rate) float64 {
+	var squares float64
+	for _, r := range rates {
+		squares += float64(r) * float64(r)
+	}
+	sum := float64(total(rates))
+	return sum * sum / (float64(len(rates)) * squares)
+}
+
+func percentile99(d []time.Duration) time.Duration {
+	slices.Sort(d)
+	return d[len(d)*99/100]
+}

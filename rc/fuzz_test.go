@@ -1,0 +1,102 @@
+package rc
+
+import (
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"ipoibd/roce"
+)
+
+// FuzzReport gives a requester with packets in flight an arbitrary report.
+func FuzzReport(f *testing.F) {
+	f.Add(uint8(roce.NAKSequence), uint8(2), []byte{0, 0b110, 1, 0})
+	f.Add(uint8(roce.ACK), uint8(40), []byte{0x80})
+	f.Add(uint8(roce.RNRNAK), uint8(1), []byte{0, 0, 0, 0, 0, 0, 0xff})
+	f.Fuzz(func(t *testing.T, syndrome, number uint8, r []byte) {
+		p := inFlightPeer(t, 40)
+		before := p.qp.flight.bytes
+		err := p.write(roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: roce.Syndrome(syndrome), PSN: sendPSN.Add(int(number)), Payload: r})
+		if err != nil && p.qp.flight.bytes != before {
+			t.Fatal("a refused report had an effect")
+		}
+		p.wait(10 * ms)
+		p.read()
+		p.checkBooks()
+	})
+}
+
+// FuzzPeer plays a peer that does anything at all. Each step is four bytes.
+func FuzzPeer(f *testing.F) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	for i := range 200 {
+		script := make([]byte, 400)
+		for j := range script {
+			script[j] = byte(rng.Uint32())
+		}
+		f.Add(i%4 > 0, script)
+	}
+	f.Fuzz(func(t *testing.T, isSelective bool, script []byte) {
+		p := newPeer(t, smallPool, func(c *Config) { c.Selective = isSelective })
+		for ; len(script) >= 4; script = script[4:] {
+			p.step(script[0], script[1], script[2], script[3])
+			p.checkBooks()
+		}
+	})
+}
+
+// step acts near the PSNs that matter, and is mostly harmless enough for the
+// connection to live on. Refusals are expected.
+func (p *peer) step(action, a, b, c byte) {
+	early := p.qp.responder.expected.Add(int(a%8) - 1)
+	acked := p.qp.flight.oldest.Add(int(a%8) - 1)
+	switch action % 16 {
+	case 0, 1:
+		if size := int(a) * int(b) / 4; p.pool.available() >= MaxMessage {
+			p.send(size, uint32(c))
+		}
+	case 2, 3, 4:
+		p.read()
+	case 5:
+		p.wait(us << (a % 20))
+	case 6, 7, 8:
+		_ = p.write(roce.Packet{Opcode: roce.OpSendOnly, PSN: early, AckReq: c&1 == 0, Payload: pattern(int(b))})
+	case 9, 10, 11, 12:
+		s := [...]roce.Syndrome{roce.ACK, roce.NAKSequence, roce.NAKSequence, roce.RNRNAK | 2}[action%4]
+		_ = p.write(roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: s, PSN: acked, Payload: []byte{c, b &^ 1, c & b & a}})
+	case 13:
+		_ = p.write(roce.Packet{Opcode: roce.OpCNP})
+	case 14:
+		if m := p.qp.Next(); m != nil {
+			p.pool.Put(m)
+		}
+	default:
+		packet := roce.Packet{Opcode: roce.Opcode(b), PKey: roce.DefaultPKey, PSN: early, Syndrome: roce.Syndrome(c), Payload: pattern(int(c%6) * testMTU / 4)}
+		_ = p.qp.Receive(p.now, &packet, a > 127)
+	}
+}
+
+// checkBooks recounts what the QP keeps running totals of.
+func (p *peer) checkBooks() {
+	p.Helper()
+	f := &p.qp.flight
+	var bytes, lostPackets int
+	for i := range f.count {
+		switch s := f.at(i); s.state {
+		case inFlight:
+			bytes += int(s.size)
+		case lost:
+			if lostPackets++; i < f.repair {
+				p.Fatalf("lost packet %d is behind the repair cursor", i)
+			}
+		case held:
+		}
+	}
+	if bytes != f.bytes || lostPackets != f.lost || f.count > p.qp.span || p.qp.loss.reach > f.count {
+		p.Fatalf("%d bytes in flight and %d packets lost, but the books say %d and %d", bytes, lostPackets, f.bytes, f.lost)
+	}
+	r := &p.qp.retry
+	if f.count > 0 && f.lost == 0 && !r.probe && min(r.timeoutAt, r.rnrUntil) > p.now.Add(time.Hour) && p.qp.err == nil {
+		p.Fatal("packets are unacknowledged, and nothing will happen")
+	}
+}

@@ -1,0 +1,184 @@
+package rc
+
+import (
+	"bytes"
+	"fmt"
+	"runtime"
+	"testing"
+
+	"ipoibd/roce"
+)
+
+// pair is two QPs back to back, with no delay and no allocation of its own.
+type pair struct {
+	qp       [2]*QP
+	pool     *Pool
+	counters Counters
+	now      roce.Time
+	batch    *roce.Batch
+	reader   roce.Reader
+	packets  int
+	dropNth  int // lose every nth packet
+	markNth  int
+	arrived  func(*Message)
+}
+
+func newPair(mtu roce.PathMTU, selective bool) *pair {
+	p := &pair{pool: NewPool(32 << 20), batch: roce.NewBatch(1<<18, 256), arrived: func(*Message) {}}
+	a, b := configPair(mtu, selective)
+	for i, cfg := range []Config{a, b} {
+		cfg.Pool, cfg.Counters = p.pool, &p.counters
+		p.qp[i] = New(0, cfg)
+	}
+	return p
+}
+
+// settle runs until all that was queued is acknowledged.
+func (p *pair) settle(t testing.TB) {
+	for !p.qp[0].Idle() {
+		if p.now = p.now.Add(10 * us); !p.turn(t, 0) && !p.turn(t, 1) {
+			p.now = max(p.now, p.qp[0].Deadline())
+		}
+	}
+}
+
+func (p *pair) turn(t testing.TB, i int) (sent bool) {
+	from, to := p.qp[i], p.qp[1-i]
+	if from.Advance(p.now); from.Err() != nil {
+		t.Fatal(from.Err())
+	}
+	p.batch.Reset()
+	from.Transmit(p.now, p.batch, 1<<17)
+	trains := p.batch.Trains()
+	var packet roce.Packet
+	for i := range trains {
+		for p.reader.Reset(&trains[i]); p.reader.More(); {
+			if err := p.reader.Next(&packet); err != nil {
+				t.Fatal(err)
+			}
+			if p.packets++; p.dropNth == 0 || p.packets%p.dropNth != 0 {
+				_ = to.Receive(p.now, &packet, p.markNth > 0 && p.packets%p.markNth == 0) // a refusal is one more loss
+			}
+		}
+	}
+	for m := to.Next(); m != nil; m = to.Next() {
+		p.arrived(m)
+		p.pool.Put(m)
+	}
+	return len(trains) > 0
+}
+
+func TestSizesAroundEveryMultipleOfThePathMTU(t *testing.T) {
+	source := pattern(MaxMessage)
+	for mtu := roce.MinPathMTU; mtu <= roce.MaxPathMTU; mtu *= 2 {
+		p := newPair(mtu, mtu != 1024)
+		var want []byte
+		p.arrived = func(m *Message) {
+			if !bytes.Equal(m.Data, want) {
+				t.Fatalf("path MTU %d: %d bytes arrived as %d others", mtu, len(want), len(m.Data))
+			}
+		}
+		var sent uint64
+		for multiple := 0; multiple <= min(MaxMessage, 64*int(mtu)); multiple += int(mtu) {
+			for size := max(multiple-4, 0); size <= min(multiple+4, MaxMessage); size++ {
+				m := p.pool.Get(size)
+				want = source[MaxMessage-size:]
+				copy(m.Data, want)
+				p.qp[0].Send(p.now, m)
+				p.settle(t)
+				sent++
+			}
+		}
+		if want := (Counters{MessagesSent: sent, MessagesReceived: sent}); p.counters != want {
+			t.Errorf("path MTU %d: counted %+v, want %+v", mtu, p.counters, want)
+		}
+	}
+}
+
+func TestNoAllocations(t *testing.T) {
+	for _, selective := range []bool{false, true} {
+		for _, faults := range []bool{false, true} {
+			p := newPair(1024, selective)
+			if faults {
+				p.dropNth, p.markNth = 37, 1000
+			}
+			rounds := func() {
+				for range 30 {
+					for flow, size := range [...]int{65524, 100, 1500} {
+						m := p.pool.Get(size)
+						m.Flow = uint32(flow)
+						p.qp[0].Send(p.now, m)
+					}
+					p.settle(t)
+				}
+			}
+			for range 8 { // until the pool and the rings have seen their peak
+				rounds()
+			}
+			before := p.counters
+			if n := testing.AllocsPerRun(1, rounds); n != 0 {
+				t.Errorf("selective %v, faults %v: %v allocations in 2,000 packets", selective, faults, n)
+			}
+			if faults && (p.counters.Retransmitted == before.Retransmitted || p.counters.CNPsHandled == before.CNPsHandled) {
+				t.Error("the faults drew no resend or no CNP")
+			}
+		}
+	}
+}
+
+func TestIdleQPIsSmall(t *testing.T) {
+	heap := func() int {
+		var s runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&s)
+		return int(s.HeapAlloc)
+	}
+	const n = 100
+	var qps []*QP
+	shared := newPair(256, true)
+	busy := func() {
+		p := newPair(256, true)
+		p.pool, p.batch, p.dropNth = shared.pool, shared.batch, 101
+		for _, qp := range p.qp {
+			qp.cfg.Pool, qp.queue.pool = p.pool, p.pool
+		}
+		for flow := range uint32(30) {
+			m := p.pool.Get(2000)
+			m.Flow = flow
+			p.qp[0].Send(p.now, m)
+		}
+		p.settle(t)
+		for _, qp := range p.qp {
+			qp.Advance(p.now.Add(trimInterval))
+			qps = append(qps, qp)
+		}
+	}
+	busy()
+	before := heap()
+	for range n {
+		busy()
+	}
+	if each := (heap() - before) / (2 * n); each > 3<<10 {
+		t.Errorf("an idle QP takes %d bytes", each)
+	}
+	runtime.KeepAlive(qps)
+}
+
+// BenchmarkTransfer is both ends of a connection, with ICRCs and without sockets.
+func BenchmarkTransfer(b *testing.B) {
+	for _, bc := range []struct{ size, dropNth int }{{65524, 0}, {65524, 100}, {96, 0}} {
+		b.Run(fmt.Sprintf("size=%d/drop=%d", bc.size, bc.dropNth), func(b *testing.B) {
+			p := newPair(1024, true)
+			p.dropNth = bc.dropNth
+			const messages = 8
+			b.SetBytes(int64(messages * bc.size))
+			b.ReportAllocs()
+			for b.Loop() {
+				for range messages {
+					p.qp[0].Send(p.now, p.pool.Get(bc.size))
+				}
+				p.settle(b)
+			}
+		})
+	}
+}
