@@ -18,6 +18,7 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+	"golang.org/x/net/ipv4"
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/config"
@@ -108,13 +109,15 @@ func (in *instance) status() (s ipoib.Status) {
 	return s
 }
 
-func (in *instance) dropped(reason string) (packets uint64) {
+// drops returns the packets dropped, by reason.
+func (in *instance) drops() map[string]uint64 {
+	drops := make(map[string]uint64)
 	for _, d := range in.status().Interfaces[0].Counters.Drops {
-		if d.Reason == reason {
-			packets += d.Packets
+		if d.Packets > 0 {
+			drops[d.Reason] += d.Packets
 		}
 	}
-	return packets
+	return drops
 }
 
 // sockets returns the daemon's UDP sockets whose port passes a test.
@@ -143,10 +146,13 @@ func descriptors(t *testing.T) map[int]string {
 	return open
 }
 
-// flow sends numbered datagrams, never more than a few ahead of the receiver
-// so that none is shed, and requires them all, in order.
+// flow sends numbered datagrams and requires them all, in order. So that none
+// is shed, they are ECN-capable and never far ahead of the receiver.
 func flow(out, in *net.UDPConn, packets int) error {
 	const ahead = 8
+	if err := ipv4.NewConn(out).SetTOS(int(roce.ECT0)); err != nil {
+		return err
+	}
 	to, buffer := in.LocalAddr().(*net.UDPAddr).AddrPort(), make([]byte, 20000)
 	for sent, received := 0, 0; received < packets; {
 		if sent < packets && sent < received+ahead {
@@ -182,7 +188,9 @@ func TestFourWorkersKeepEachFlowInOrder(t *testing.T) {
 		go func() { results <- flow(out, in, 200) }()
 	}
 	for range flows {
-		must(t, <-results)
+		if err := <-results; err != nil {
+			t.Errorf("%v; drops: %v, %v", err, onA.drops(), onB.drops())
+		}
 		onA.status()
 		onB.reload <- struct{}{}
 	}
@@ -237,7 +245,7 @@ func TestRefusedSegmentationCostsOneLogLineAndNoPacket(t *testing.T) {
 	for range 6 {
 		must(t, a.Transfer(b, b.Overlay4, 1<<20))
 	}
-	if lost, damaged := onA.dropped("underlay_error"), onB.dropped("icrc"); lost+damaged != 0 {
+	if lost, damaged := onA.drops()["underlay_error"], onB.drops()["icrc"]; lost+damaged != 0 {
 		t.Errorf("%d packets were not sent and %d had a bad ICRC", lost, damaged)
 	}
 	must(t, onA.stop())
@@ -257,7 +265,7 @@ func TestASmallReceiveBuffer(t *testing.T) {
 	if window := onA.status().Interfaces[0].Peers[0].Connections[0].WindowBytes; window > small {
 		t.Errorf("the sender's window is %d bytes", window)
 	}
-	if n := onB.dropped("socket_full"); n != 0 {
+	if n := onB.drops()["socket_full"]; n != 0 {
 		t.Errorf("the socket dropped %d packets of a sender that kept to its window", n)
 	}
 
@@ -270,7 +278,7 @@ func TestASmallReceiveBuffer(t *testing.T) {
 		for range 200 {
 			_, _ = socket.WriteToUDPAddrPort(make([]byte, 1400), netip.AddrPortFrom(b.IPv4, roce.Port))
 		}
-		if onB.dropped("socket_full") == 0 {
+		if onB.drops()["socket_full"] == 0 {
 			return errors.New("no socket drops are counted")
 		}
 		return nil
