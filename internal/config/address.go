@@ -12,7 +12,7 @@ import (
 var (
 	// The kernel allows more, but '%' is a template and the rest trips tools.
 	deviceName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.+@=-]*$`)
-	hostName   = regexp.MustCompile(`^([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}\.?$`)
+	hostName   = regexp.MustCompile(`^\w[\w-]*(\.\w[\w-]*)*\.?$`)
 	// No host or device name looks like this, so it is a mistyped address.
 	addressLike = regexp.MustCompile(`^[0-9.]+$|[:/]`)
 )
@@ -65,11 +65,11 @@ func parsePeer(s string) (Peer, error) {
 
 func parseDevice(s string) (string, error) {
 	const longest = 15 // IFNAMSIZ less the NUL
-	if len(s) > longest {
-		return "", fmt.Errorf("%s is too long for a device name; use at most %d characters", quote(s), longest)
-	}
 	if !deviceName.MatchString(s) {
 		return "", fmt.Errorf("%s is not a device name; use letters, digits, '.', '-' and '_'", quote(s))
+	}
+	if len(s) > longest {
+		return "", fmt.Errorf("%s is too long for a device name; use at most %d characters", quote(s), longest)
 	}
 	return s, nil
 }

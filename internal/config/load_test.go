@@ -143,6 +143,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"BOM":               "\ufeff" + clean,
 		"UTF-16LE":          encodeUTF16(edit("\n", "\r\n"), false),
 		"UTF-16BE":          encodeUTF16(clean, true),
+		"a Latin-1 comment": "# Z\xfcrich\n" + clean,
 		"capitals":          edit("bind", "Bind", "cnp_dscp", "CNP_DSCP", "connected", "Connected", "0x800a", "0X800A", "gbit", "Gbit", "off", "OFF", "b.example", "B.Example"),
 		"dashes":            edit("cnp_dscp", "cnp-dscp", "max_rate", "max-rate"),
 		"quoted numbers":    edit("26", `"26"`, "0x800a", "'0x800a'", "9000", `" 9000 "`),
@@ -197,7 +198,7 @@ func TestWrongFilesGetLineKeyAndCause(t *testing.T) {
 		"peers: 192.0.2.2/24":                    "is a prefix; write one address, such as 192.0.2.2",
 		"peers: 192.0.2.2:4791":                  "has a port",
 		"peers: 224.0.0.1":                       "use a unicast address",
-		"peers: 2001:db8::1%eth0":                    "bad zone",
+		"peers: 2001:db8::1%eth0":                "bad zone",
 		"dcqcn: {gain: 2}":                       "gain: \"2\" is not above 0 and at most 1",
 		"dcqcn: {cnp_interval: 50}":              "write it like 500us",
 		"interfaces: [ib0]":                      `line 2: interfaces: expected lines of "key: value"`,
@@ -219,9 +220,10 @@ func TestWrongFilesGetLineKeyAndCause(t *testing.T) {
 		"interfaces:\n- pkey: 0x800a\n- pkey: 0xa":              "line 4: pkey: ib0 and ib1 are in the same partition",
 		"interfaces:\n- qpn: 9\n- {qpn: 9, pkey: 1}":            "line 4: qpn: ib0 and ib1 have the same QPN",
 
-		"---\ndscp: 1":         "line 2: a second YAML document",
-		"dcqcn:\n\tgain: 1":    "line 3: not valid YAML",
-		"peers: [192.0.2.2\n#": "from line 2",
+		"---\ndscp: 1":           "line 2: a second YAML document",
+		"dcqcn:\n\tgain: 1":      `line 3: not valid YAML: found character that cannot start any token at "\tgain: 1"`,
+		"dscp:\u00a026\nport: 1": `"dscp:\u00a026"`,
+		"peers: [192.0.2.2\n#":   "from line 2",
 	} {
 		t.Run(text, func(t *testing.T) {
 			_, err := parse("bind: 192.0.2.1\n"+text+"\n", Flags{})

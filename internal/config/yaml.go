@@ -11,6 +11,8 @@ import (
 
 	"github.com/agnivade/levenshtein"
 	"go.yaml.in/yaml/v4"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 const (
@@ -66,9 +68,13 @@ func (d *draft) applyYAML(text []byte) error {
 
 // parseYAML returns the root of the only document, or nil if there is none.
 func (d *draft) parseYAML(text []byte) (*yaml.Node, error) {
+	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), text)
+	if err != nil {
+		return nil, origin{file: d.file}.errorf("%w; save the file as UTF-8 text", err)
+	}
 	var documents []yaml.Node
 	if err := yaml.Load(text, &documents, yaml.WithAllDocuments()); err != nil {
-		return nil, d.syntaxError(err)
+		return nil, d.syntaxError(err, text)
 	}
 	var root *yaml.Node
 	for _, doc := range documents {
@@ -87,19 +93,28 @@ func (d *draft) parseYAML(text []byte) (*yaml.Node, error) {
 	return root, d.checkSize(root, &budget, 0)
 }
 
-func (d *draft) syntaxError(err error) error {
+// syntaxError quotes the line, which shows up a tab or a no-break space.
+func (d *draft) syntaxError(err error, text []byte) error {
 	syntax, ok := errors.AsType[*yaml.LoadError](err)
 	if !ok {
 		return origin{file: d.file}.errorf("not valid YAML: %w", err)
 	}
 	at := origin{file: d.file, line: syntax.Mark.Line}
-	switch {
-	case syntax.Stage == yaml.ReaderStage:
+	if syntax.Stage == yaml.ReaderStage {
 		return at.errorf("%s; save the file as UTF-8 text", syntax.Message)
-	case syntax.ContextMsg != "" && syntax.ContextMark.Line != at.line:
-		return at.errorf("not valid YAML: %s (%s from line %d)", syntax.Message, syntax.ContextMsg, syntax.ContextMark.Line)
 	}
-	return at.errorf("not valid YAML: %s; check the colons, and indent with spaces", syntax.Message)
+	lines := strings.Split(string(text), "\n")
+	excerpt := func(line int) string {
+		if line < 1 || line > len(lines) || lines[line-1] == "" {
+			return ""
+		}
+		return " at " + quote(strings.TrimRight(lines[line-1], "\r"))
+	}
+	cause := syntax.Message + excerpt(at.line)
+	if from := syntax.ContextMark.Line; syntax.ContextMsg != "" && from != at.line {
+		cause += fmt.Sprintf(", %s from line %d%s", syntax.ContextMsg, from, excerpt(from))
+	}
+	return at.errorf(`not valid YAML: %s; write "key: value", with plain spaces and no tabs`, cause)
 }
 
 // checkSize refuses alias bombs and cycles, so that later walks need no limit.
