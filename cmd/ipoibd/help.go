@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agnivade/levenshtein"
 	"github.com/alecthomas/kong"
 )
 
@@ -88,6 +89,8 @@ func advice(app *kong.Application, args []string) string {
 			return "see ipoibd " + command.Name + " --help"
 		case at > 0:
 			return "put " + command.Name + " first, before the flags"
+		case len(args) > 0 && levenshtein.ComputeDistance(args[0], command.Name) <= 2:
+			return fmt.Sprintf("did you mean %q?", command.Name)
 		}
 	}
 	return "see ipoibd --help"

@@ -18,7 +18,7 @@ import (
 // Help method for the text under its usage.
 type commands struct {
 	Run        runCmd        `cmd:"" default:"withargs" hidden:""`
-	Status     statusCmd     `cmd:"" help:"Show the running daemon's interfaces, peers and connections."`
+	Status     statusCmd     `cmd:"" help:"Show the interfaces, peers and connections of the running daemon."`
 	Check      checkCmd      `cmd:"" help:"Validate a configuration, and print it with every default."`
 	Doctor     doctorCmd     `cmd:"" help:"Say what on this host would stop or slow the daemon."`
 	Probe      probeCmd      `cmd:"" help:"Test another host's IPoIB connected-mode stack."`
@@ -81,7 +81,7 @@ func execute(ctx context.Context, hup hangups, args []string) error {
 	}
 	parsed, err := parser.Parse(args)
 	if err != nil {
-		return usageError{fmt.Errorf("%w (see %s)", err, advice(parser.Model, args))}
+		return usageError{fmt.Errorf("%w (%s)", err, advice(parser.Model, args))}
 	}
 	if parsed.Selected() != parser.Model.DefaultCmd {
 		signal.Stop(hup) // only the daemon outlives its terminal

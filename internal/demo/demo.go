@@ -55,7 +55,7 @@ func run(ctx context.Context, o Options) error {
 	if err := cable(a, b); err != nil {
 		return err
 	}
-	fmt.Fprintf(o.Out, "Two network namespaces, joined by a veth pair of MTU %d: %s is %s, %s is %s.\n\n",
+	fmt.Fprintf(o.Out, "Two network namespaces, joined by a veth pair of MTU %d:\n%s is %s, %s is %s.\n\n",
 		linkMTU, a.name, a.underlay.Addr(), b.name, b.underlay.Addr())
 
 	var daemons []*daemon

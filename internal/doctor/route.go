@@ -42,7 +42,7 @@ func (e *exam) checkUnderlay(ctx context.Context, i config.Interface) {
 		}
 	}
 	if reachable > 0 {
-		e.ok("routes", "%s has a route outside the tunnel to %d of its peers", i.Name, reachable)
+		e.ok("routes", "peers of %s with a route outside the tunnel: %d", i.Name, reachable)
 	}
 }
 
