@@ -124,7 +124,10 @@ func dissect(t *testing.T, frames lab.Frames) dissection {
 func tshark(t *testing.T, frames lab.Frames) dissection {
 	t.Helper()
 	cmd := exec.Command("tshark", "-n", "-r", framesFile(t, frames), "-T", "json",
-		"-Y", fmt.Sprintf("udp.dstport#1 == %d && !(ip.proto#1 == 1)", roce.Port))
+		// Not the packets that an ICMP error quotes.
+		"-Y", fmt.Sprintf(`frame.protocols matches "^eth:ethertype:ip(v6)?:udp" && udp.dstport#1 == %d`, roce.Port),
+		// Its test for RPC over RDMA reads past the end of any very short SEND, Linux's too.
+		"--disable-protocol", "rpcordma")
 	for _, field := range frameFields {
 		cmd.Args = append(cmd.Args, "-e", field)
 	}

@@ -68,7 +68,7 @@ func linuxDriverReloaded(t *testing.T, l *linuxLink) {
 	d := l.daemon()
 	l.reachBothWays(9000)
 	before := l.guest.run(t, address)
-	l.guest.run(t, "rmmod ipoib_rxe")
+	l.unloadDriver()
 	l.loadDriver()
 	if l.guest.run(t, address) == before {
 		t.Fatalf("Linux's link address is still %s", before)

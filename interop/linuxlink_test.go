@@ -84,7 +84,7 @@ func newLinuxLink(t *testing.T, g *guest, u underlay) *linuxLink {
 		rdma link delete rxe0
 		rdma link add rxe0 type rxe netdev eth0
 		echo 0 >/sys/class/infiniband/rxe0/ports/1/hw_counters/lifespan`)
-	t.Cleanup(func() { g.run(t, "rmmod ipoib_rxe") })
+	t.Cleanup(l.unloadDriver)
 	l.loadDriver()
 	return l
 }
@@ -99,6 +99,16 @@ func (l *linuxLink) loadDriver() {
 		ipoib-up %s/24 gid_index=$index group=%s
 		/usr/bin/ip addr add %s/64 dev ib0`,
 		netip.AddrFrom16(l.theirs.As16()).StringExpanded(), linuxOverlay4, l.group, linuxOverlay6)
+}
+
+// unloadDriver lets the connections go first. Linux reaps one with a send
+// outstanding only after 5 s, and an unload before that hangs for nearly a minute.
+func (l *linuxLink) unloadDriver() {
+	l.t.Helper()
+	l.guest.run(l.t, `
+		/usr/bin/ip link set ib0 down
+		while rdma resource show qp | grep -q 'type RC'; do sleep 0.1; done
+		rmmod ipoib_rxe`)
 }
 
 // wire ends the capture and has tshark dissect it.
