@@ -1,0 +1,200 @@
+package cm
+
+import (
+	"errors"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"ipoibd/internal/mad"
+	"ipoibd/roce"
+)
+
+// checkBooks compares the engine's running totals with what it really holds.
+func (s *script) checkBooks() {
+	s.Helper()
+	var use [mad.MaxLanes]laneUse
+	qpns := 0
+	for _, p := range s.schedule {
+		for _, c := range p.conns {
+			use[c.Lane].halfOpen += int(bit(c.state == repSent))
+			use[c.Lane].closing += int(bit(c.state == dreqSent))
+			qpns++
+		}
+		for _, r := range p.waiting {
+			use[r.lane].waiting++
+			qpns += int(bit(r.localQPN != 0))
+		}
+		if len(p.conns) > maxClosingPerPeer+2*mad.MaxLanes+2*maxPlain || len(p.waiting) > maxWaitingPerPeer {
+			s.Fatalf("one peer has %d connections and %d time-waits", len(p.conns), len(p.waiting))
+		}
+	}
+	for lane, u := range use {
+		u.nextSerial = s.lanes[lane].nextSerial
+		if u != s.lanes[lane] || u.halfOpen > maxHalfOpenPerLane || u.closing > maxClosingPerLane || u.waiting > maxWaitingPerLane {
+			s.Fatalf("lane %d holds %+v, and is booked as %+v", lane, u, s.lanes[lane])
+		}
+	}
+	if qpns != len(s.byQPN) || len(s.peers) != len(s.schedule) || len(s.peers) > maxPeers {
+		s.Fatalf("%d QPNs are booked as %d; %d peers, %d scheduled", qpns, len(s.byQPN), len(s.peers), len(s.schedule))
+	}
+}
+
+func TestFloodFromOneSource(t *testing.T) {
+	s := newScript(t, 1)
+	own, _ := s.accepted(0)
+	dropped := 0
+	for range 100_000 {
+		s.pass(10 * time.Microsecond)
+		if errors.Is(s.try(s.req(0)), ErrRate) {
+			dropped++
+		}
+		s.discard()
+	}
+	if served := 100_000 - dropped; served > peerRate.burst+peerRate.perSecond {
+		t.Errorf("%d REQs were served in a second", served)
+	}
+	s.checkBooks()
+	equal(s, "half-open", s.inState(StateConnecting), maxPlain)
+	s.write(s.dreq(own, false))
+	want[*mad.DREP](s, "the limit spares the source's own connections")
+	s.discard()
+	s.id.Remote = gid(3)
+	s.accepted(0)
+}
+
+func TestFloodFromManySources(t *testing.T) {
+	s := newScript(t, 1)
+	s.accepted(0)
+	victim, errs := s.id, map[error]int{}
+	for i := range 60_000 {
+		s.id.Remote = gid(3 + i/6)
+		errs[s.try(s.req(0))]++
+		s.discard()
+	}
+	s.checkBooks()
+	if errs[ErrRate] == 0 || errs[ErrLimit] == 0 {
+		t.Errorf("outcomes %v: want both the rate and the tables limited", errs)
+	}
+	s.pass(time.Minute)
+	s.id = victim
+	equal(s, "established", s.inState(StateEstablished), 1)
+	equal(s, "peers afterwards", len(s.peers), 1)
+	equal(s, "QPNs afterwards", len(s.byQPN), 1)
+}
+
+func TestLimitsLieAboveRealUse(t *testing.T) {
+	t.Run("1000 peers open 16 lanes at once", func(t *testing.T) {
+		s := newScript(t, 16).extended(16)
+		for i := range 16 * 1000 {
+			s.id.Remote = gid(2 + i/16)
+			s.offer(i % 16)
+		}
+		s.Shutdown(s.now)
+		equal(s, "DREQs", s.Counters().Sent.DREQ, 16*1000)
+		s.checkBooks()
+	})
+	t.Run("a peer with 16 lanes restarts 100 times in a second", func(t *testing.T) {
+		s := newScript(t, 16).extended(16)
+		for range 100 {
+			s.theirs.Extension.Instance++
+			for lane := range 16 {
+				_, rep := s.offer(lane)
+				s.write(&mad.RTU{Header: rep.Reply()})
+				s.discard()
+			}
+			equal(s, "established", s.inState(StateEstablished), 16)
+			s.now = s.now.Add(10 * time.Millisecond)
+		}
+		s.checkBooks()
+	})
+}
+
+// play reads a program of calls and plausible messages, two bytes to a step. The
+// messages name the engine's real connections, which random bytes never would.
+func play(t *testing.T, program []byte) {
+	s := newScript(t, 3)
+	owner := node{engine: s.Engine, peer: s.id}
+	open := map[roce.QPN]bool{}
+	for ; len(program) >= 2; program = program[2:] {
+		op, arg := program[0]%16, program[1]
+		c := &conn{}
+		if conns := owner.conns(); len(conns) > 0 {
+			c = conns[int(arg)%len(conns)]
+		}
+		s.step(op, arg, c)
+		for ev, ok := s.NextEvent(); ok; ev, ok = s.NextEvent() {
+			if ev.Kind <= Closed {
+				if open[ev.Conn.LocalQPN] == (ev.Kind == Opened) {
+					t.Fatalf("event %v out of turn", ev.Kind)
+				}
+				open[ev.Conn.LocalQPN] = ev.Kind != Closed
+			}
+		}
+		s.discard()
+		s.checkBooks()
+		if s.Deadline() <= s.now {
+			t.Fatal("a timer is left due")
+		}
+	}
+	s.Forget(s.now, s.id)
+	s.pass(time.Minute)
+	if len(s.peers)+len(s.byQPN) != 0 {
+		t.Fatalf("%d peers and %d QPNs are left", len(s.peers), len(s.byQPN))
+	}
+}
+
+func (s *script) step(op, arg byte, c *conn) {
+	ours := c.header()
+	h := ours.Reply()
+	switch op {
+	case 0:
+		s.connect()
+	case 1, 2, 3:
+		req := s.req(int(arg % 4))
+		if op == 3 {
+			req.QPN = c.RemoteQPN
+		}
+		_ = s.try(req)
+	case 4, 5:
+		if req, ok := c.pending.(*mad.REQ); ok {
+			_ = s.try(s.rep(req))
+		}
+	case 6:
+		_ = s.try(&mad.RTU{Header: h})
+	case 7:
+		_ = s.try(&mad.REJ{Header: h, Reason: [...]mad.Reason{3, 8, 26, 28}[arg>>6], ARI: []byte{arg << 2}})
+	case 8:
+		_ = s.try(s.dreq(&mad.REP{Header: ours, QPN: c.LocalQPN}, arg > 127))
+	case 9:
+		_ = s.try(&mad.DREP{Header: h})
+	case 10:
+		_ = s.try(&mad.MRA{Header: h, Subject: mad.Subject(arg & 1), ServiceTimeout: mad.Timeout(arg >> 3)})
+	case 11:
+		s.Confirm(s.now, c.LocalQPN)
+	case 12:
+		s.Engine.Fail(s.now, c.LocalQPN, errTest)
+	case 13:
+		s.pass(time.Duration(arg) * 20 * time.Millisecond)
+	case 14:
+		s.Disconnect(s.now, s.id, errTest)
+	default: // the peer becomes another
+		s.theirs.QPN = smallerQPN + roce.QPN(arg&2)
+		s.theirs.Extension = mad.Extension{Version: arg & 1, Lanes: arg >> 2 & 7, Instance: uint32(arg >> 6)}
+		s.prefix = [...]mad.Prefix{mad.PrefixRFC, mad.PrefixLinux}[arg>>5&1]
+	}
+}
+
+func TestRandomPrograms(t *testing.T) {
+	random := rand.NewChaCha8([32]byte{})
+	program := make([]byte, 400)
+	for range 300 {
+		_, _ = random.Read(program)
+		play(t, program)
+	}
+}
+
+func FuzzEngine(f *testing.F) {
+	f.Add([]byte{15, 13, 0, 0, 4, 0, 4, 1, 1, 2, 6, 2, 12, 0, 13, 50, 8, 200, 14, 0})
+	f.Fuzz(play)
+}

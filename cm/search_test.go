@@ -1,0 +1,212 @@
+package cm
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"ipoibd/internal/mad"
+)
+
+// The search runs two real engines through every order of delivery, with either
+// or both dialling at any moment. On the way it spends, in every possible place,
+// a budget of faults and restarts. A fault is a lost message, a duplicate, a QP
+// that dies, or a timer that fires while messages are still under way.
+//
+// First data is not searched apart from the RTU, as both do the same.
+
+func TestSearch(t *testing.T) {
+	for _, s := range searches {
+		t.Run(s.String(), func(t *testing.T) {
+			t.Parallel()
+			s.test(t)
+		})
+	}
+}
+
+func (s search) test(t *testing.T) {
+	states, err := s.run()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Logf("%d states", states)
+}
+
+// One host is shown a link address for its peer that lies on the other side of
+// its own, so its comparison comes out reversed.
+func TestSearchCatchesAReversedComparison(t *testing.T) {
+	for name, qpns := range map[string][2]int{"both think they won": {0x20, 0x48}, "both think they lost": {0x49, 0x60}} {
+		t.Run(name, func(t *testing.T) {
+			s := search{lanes: 1, peerQPN: qpns, see: func(h *node, m mad.Message) {
+				if req, ok := m.(*mad.REQ); ok {
+					private := mad.PrivateOf(req)
+					req.ServiceID, private.QPN = mad.PrefixRFC.Service(h.engine.config.QPN), h.peerQPN
+					private.Put(req)
+				}
+			}}
+			_, err := s.run()
+			if !errors.Is(err, errNeedsTimer) {
+				t.Fatalf("got %v, want %v", err, errNeedsTimer)
+			}
+			t.Log(err)
+		})
+	}
+}
+
+// The naive rule is RFC 4755 as it stands. The hosts are kept from seeing the
+// extension, so any REQ crosses any other, and each dials until it has enough.
+func TestSearchCatchesTheNaiveRuleWithTwoConnections(t *testing.T) {
+	s := search{lanes: 1, naive: true, see: func(_ *node, m mad.Message) {
+		private := mad.PrivateOf(m)
+		private.Extension = mad.Extension{}
+		private.Put(m)
+	}}
+	if _, err := s.run(); err != nil {
+		t.Fatalf("the naive rule should do for one connection: %v", err)
+	}
+	s.lanes = 2
+	_, err := s.run()
+	if !errors.Is(err, errNeedsTimer) {
+		t.Fatalf("got %v, want %v", err, errNeedsTimer)
+	}
+	t.Log(err)
+}
+
+// What the search looks for.
+var (
+	errTwoInLane  = errors.New("a lane has two established connections")
+	errEvents     = errors.New("the events do not describe the engine's connections")
+	errDisagree   = errors.New("the hosts came to rest without the same full set of connections")
+	errNeedsTimer = errors.New("nothing went wrong, yet the hosts wait for a timer")
+	errLivelock   = errors.New("from here the hosts can never come to rest")
+)
+
+type search struct {
+	lanes, faults, restarts int
+	// see, if set, rewrites each message on its way into a host.
+	see func(*node, mad.Message)
+	// peerQPN, if set, is what each host takes the other's UD QPN for.
+	peerQPN [2]int
+	// naive makes the hosts open all their connections in lane 0, and excuses that.
+	naive bool
+}
+
+func (s search) String() string {
+	return fmt.Sprintf("lanes=%d,faults=%d,restarts=%d", s.lanes, s.faults, s.restarts)
+}
+
+// visit is what is kept of a state.
+type visit struct {
+	parent int32
+	by     move
+	// from lists the states that lead here without a fault or a new dial.
+	from   []int32
+	atRest bool
+}
+
+// run searches breadth first, so that a violation comes with a shortest trace.
+func (s search) run() (states int, err error) {
+	start := s.start()
+	visits := []visit{{parent: -1}}
+	index := map[string]int32{string(start.fingerprint(nil)): 0}
+	frontier := queue[world]{items: []world{start}}
+	var key []byte
+	for at := int32(0); frontier.len() > 0; at++ {
+		w, _ := frontier.pop()
+		moves := s.moves(&w)
+		visits[at].atRest = !slices.ContainsFunc(moves, move.inevitable)
+		if err := s.check(&w, visits[at].atRest); err != nil {
+			return len(visits), s.trace(visits, at, err)
+		}
+		for _, m := range moves {
+			next := s.apply(w, m)
+			key = next.fingerprint(key[:0])
+			to, seen := index[string(key)]
+			if !seen {
+				to = int32(len(visits))
+				index[string(key)] = to
+				visits = append(visits, visit{parent: at, by: m})
+				frontier.push(next)
+			}
+			if m.inevitable() {
+				visits[to].from = append(visits[to].from, at)
+			}
+		}
+	}
+	if at := firstLivelock(visits); at >= 0 {
+		return len(visits), s.trace(visits, int32(at), errLivelock)
+	}
+	return len(visits), nil
+}
+
+// firstLivelock returns a state from which no state of rest can be reached, or -1.
+func firstLivelock(visits []visit) int {
+	canRest := make([]bool, len(visits))
+	var work []int32
+	for i, v := range visits {
+		if v.atRest {
+			work = append(work, int32(i))
+		}
+	}
+	for len(work) > 0 {
+		at := work[len(work)-1]
+		work = work[:len(work)-1]
+		if !canRest[at] {
+			canRest[at] = true
+			work = append(work, visits[at].from...)
+		}
+	}
+	return slices.Index(canRest, false)
+}
+
+func (s search) check(w *world, atRest bool) error {
+	switch {
+	case atRest && !s.agreed(w):
+		return fmt.Errorf("%w (A has %d, B has %d)", errDisagree, len(w.hosts[0].qps), len(w.hosts[1].qps))
+	case !atRest && len(w.wire) == 0 && w.faults == s.faults && w.restarts == s.restarts:
+		return errNeedsTimer
+	case s.naive:
+		return nil
+	}
+	return cmp.Or(w.hosts[0].err, w.hosts[1].err)
+}
+
+// agreed reports whether the hosts hold two ends of the same connections: a full
+// set, or none if neither wants any.
+func (s search) agreed(w *world) bool {
+	a, b := w.hosts[0], w.hosts[1]
+	if len(a.qps)+len(b.qps) == 0 {
+		return !a.dialled && !b.dialled
+	}
+	for _, x := range a.qps {
+		if !slices.ContainsFunc(b.qps, func(y ConnStatus) bool {
+			return y.State == StateEstablished && mirrors(x.Conn, y.Conn) && x.Lane == y.Lane
+		}) || x.State != StateEstablished {
+			return false
+		}
+	}
+	return len(a.qps) == s.lanes && len(b.qps) == s.lanes
+}
+
+func mirrors(a, b Conn) bool {
+	return a.LocalQPN == b.RemoteQPN && a.RemoteQPN == b.LocalQPN && a.SendPSN == b.ReceivePSN && a.ReceivePSN == b.SendPSN &&
+		a.MTU == b.MTU && a.PathMTU == b.PathMTU && a.Lanes == b.Lanes && a.Active != b.Active
+}
+
+// trace replays the way to a state, in words.
+func (s search) trace(visits []visit, at int32, violation error) error {
+	var moves []move
+	for ; at > 0; at = visits[at].parent {
+		moves = append(moves, visits[at].by)
+	}
+	var story strings.Builder
+	w := s.start()
+	for _, m := range slices.Backward(moves) {
+		fmt.Fprintf(&story, "\n\t%s", w.describe(m))
+		w = s.apply(w, m)
+	}
+	return fmt.Errorf("%w, after:%s", violation, story.String())
+}
