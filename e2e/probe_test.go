@@ -93,8 +93,7 @@ func TestProbeNeedsNoRootAndWritesItsFiles(t *testing.T) {
 	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
 	b.Daemon(append(b.Flags(a.IPv4), "--dscp", "26")...)
 
-	// Neither the checkout nor t.TempDir need be open to another user.
-	dir, err := os.MkdirTemp("", "probe")
+	dir, err := os.MkdirTemp("", "probe") //nolint:usetesting // t.TempDir is closed to other users.
 	must(t, err)
 	t.Cleanup(func() { must(t, os.RemoveAll(dir)) })
 	must(t, os.Chown(dir, nobody, nobody))
@@ -119,7 +118,7 @@ func TestProbeNeedsNoRootAndWritesItsFiles(t *testing.T) {
 	// What the probe says that it sent and received must be what crossed the cable.
 	crossed := map[string]bool{}
 	for _, d := range wire.Stop().UDP(4791) {
-		crossed[fmt.Sprint(d.From, d.ID, d.Class, d.Payload)] = true
+		crossed[fmt.Sprint(d.From, d.ID, d.Class, string(d.Payload))] = true
 		if d.From.Addr() == a.IPv4 && d.To.Addr() != b.IPv4 {
 			t.Errorf("the probe spoke to %v", d.To)
 		}
@@ -128,7 +127,7 @@ func TestProbeNeedsNoRootAndWritesItsFiles(t *testing.T) {
 	must(t, err)
 	for _, f := range frames {
 		path, id := f.Train.Path, int(f.IPHeader[4])<<8|int(f.IPHeader[5])
-		if !crossed[fmt.Sprint(netip.AddrPortFrom(path.Src.Addr(), path.SrcPort), id, uint8(path.Class), f.Train.Data)] {
+		if !crossed[fmt.Sprint(netip.AddrPortFrom(path.Src.Addr(), path.SrcPort), id, uint8(path.Class), string(f.Train.Data))] {
 			t.Fatalf("the pcap file holds a packet that did not cross: % x % x", f.IPHeader, f.Train.Data[:12])
 		}
 	}

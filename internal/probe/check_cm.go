@@ -145,7 +145,7 @@ func checkDuplicateREQ(s *session) (string, error) {
 		return "", during(err, "after a repeated REQ")
 	}
 	s.sendMAD(c.req)
-	s.linger(silence)
+	s.linger()
 	if err := c.sameREPs(); err != nil {
 		return "", err
 	}
@@ -188,7 +188,7 @@ func checkDREQ(s *session) (string, error) {
 		return "", failed(fmt.Sprintf("the DREQ's transaction ID %#x in the DREP", c.head.TransactionID), "%#x", drep.TransactionID)
 	}
 
-	s.linger(silence) // the DREP may leave before the QP is down
+	s.linger() // the DREP may leave before the QP is down
 	late := response{roce.ACK, c.next}
 	s.post(c, c.only(c.next, filler))
 	if s.await(silence, func() bool { return c.responses.has(late) }) {

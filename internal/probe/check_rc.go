@@ -35,7 +35,7 @@ func checkGap(s *session) (string, error) {
 		s.post(c, packets[1])
 		s.await(patience/echoTries, func() bool { return c.responses.has(nak) })
 		s.post(c, packets[2])
-		s.linger(silence)
+		s.linger()
 
 		naks := 0
 		for _, r := range c.responses {
@@ -148,7 +148,7 @@ func checkBadICRC(s *session) (string, error) {
 	packet[len(packet)-1] ^= 1
 	c.responses = nil
 	s.flush()
-	s.linger(silence)
+	s.linger()
 	drawn := c.responses
 	err = s.fence(c)
 	switch {

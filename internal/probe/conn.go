@@ -32,12 +32,13 @@ const (
 	closed
 )
 
+// timeoutCode is 268 ms, which is what the probe asks of the peer's timers.
+const timeoutCode mad.Timeout = 16
+
 const (
-	hopLimit = 64
-	// timeoutCode is 268 ms, which is what the probe asks of the peer's timers.
-	timeoutCode mad.Timeout = 16
-	cmRetries               = 15
-	rcRetries               = 7
+	hopLimit  = 64
+	cmRetries = 15
+	rcRetries = 7
 	// defaultMTU is the IP MTU that every node supports, and minMTU IPv4's least.
 	defaultMTU, minMTU = 2044, 68
 	// maxConns bounds what a peer that keeps dialling can cost.
@@ -176,7 +177,7 @@ func (s *session) dial(prefix mad.Prefix) *conn {
 			s.ceiling = s.pathMTU
 		case (c.rejected(mad.ReasonStale) || c.rejected(mad.ReasonConsumer)) && retries > 0:
 			retries--
-			s.linger(silence)
+			s.linger()
 		default:
 			return c
 		}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 
 	"ipoibd/internal/checksum"
 	"ipoibd/internal/frame"
@@ -102,7 +103,7 @@ func (es *echoes) build(icmpType uint8, size int) *echo {
 		pseudo = checksum.Pseudo(header[8:], protocol, len(icmp))
 	}
 	be.PutUint16(icmp[2:], ^checksum.Sum(icmp, pseudo))
-	packet := append(header, icmp...)
+	packet := slices.Concat(header, icmp)
 	return &echo{packet: packet, data: packet[len(header)+4:]}
 }
 

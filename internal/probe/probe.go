@@ -96,13 +96,13 @@ func (s *session) judge(c check, report *Report) Result {
 	s.report, s.oddities = report, nil
 	seen, err := c.run(s)
 
-	var f *finding
+	f, found := errors.AsType[*finding](err)
 	switch {
 	case s.over():
 		return s.cutShort(c, report)
-	case !errors.As(err, &f) && c.informs:
+	case !found && c.informs:
 		return Result{Verdict: Info, Seen: seen}
-	case f == nil:
+	case !found:
 		return Result{Verdict: Pass, Seen: seen}
 	case f.verdict == Fail && c.informs:
 		return Result{Verdict: Skip, Seen: f.Error()}
@@ -147,8 +147,7 @@ func skipped(why string, args ...any) error {
 
 // during adds the circumstances to what a finding expected. Nil stays nil.
 func during(err error, format string, args ...any) error {
-	var f *finding
-	if errors.As(err, &f) {
+	if f, ok := errors.AsType[*finding](err); ok {
 		f.expected += " " + fmt.Sprintf(format, args...)
 	}
 	return err

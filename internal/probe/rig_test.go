@@ -173,7 +173,7 @@ func (r *rig) answer(packet []byte) {
 	icmp[0], icmp[2], icmp[3] = reply, 0, 0
 	be.PutUint16(icmp[2:], ^checksum.Sum(icmp, pseudo))
 
-	w, whole := r.device.Worker(0), append(header, icmp...)
+	w, whole := r.device.Worker(0), slices.Concat(header, icmp)
 	if r.pathMTU == 0 || len(whole) <= r.pathMTU {
 		w.Send(r.now, 0, copy(w.Buffer(), whole))
 		return

@@ -93,8 +93,8 @@ func (s *session) await(limit time.Duration, done func() bool) bool {
 	return true
 }
 
-// linger serves the peer for a while.
-func (s *session) linger(d time.Duration) { s.await(d, func() bool { return false }) }
+// linger gives the peer time to do what it should not.
+func (s *session) linger() { s.await(silence, func() bool { return false }) }
 
 // insist calls ask, again and again, until done reports true or the limit passes.
 func (s *session) insist(limit time.Duration, ask func(), done func() bool) bool {
