@@ -26,7 +26,7 @@ BENCHFLAGS ?=
 
 WITH_BINARY := IPOIBD_BINARY=$(CURDIR)/bin/ipoibd
 
-.PHONY: build demo test lint interop bench soak fuzz clean help root
+.PHONY: build demo test lint interop bench plots soak fuzz clean help root
 
 build: ## Build a static bin/ipoibd
 	CGO_ENABLED=0 $(GO) build -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o bin/ipoibd ./cmd/ipoibd
@@ -64,6 +64,9 @@ interop: root build ## Test against Linux's IPoIB driver, tshark, Scapy and Prom
 bench: root build ## Compare with wireguard-go, VXLAN and the bare link; BENCHFLAGS=-h for choices (root)
 	@scripts/need $(LAB_PACKAGES) iperf3
 	$(GO) run -buildvcs=false ./bench -ipoibd bin/ipoibd -tools $(TOOLS) $(BENCHFLAGS)
+
+plots: BENCHFLAGS += -scenarios 'loss-[0-9]*,bbr-loss-[0-9]*,converge' -plots docs
+plots: bench ## Measure and redraw the plots of docs/congestion.md (root)
 
 soak: root build ## Run the long tests (root)
 	@scripts/need $(LAB_PACKAGES)

@@ -20,7 +20,7 @@ type options struct {
 	ipoibd, baseline      string
 	flags                 string
 	tools                 string
-	chart, samples        string
+	chart, plots, samples string
 }
 
 func main() {
@@ -35,6 +35,7 @@ func main() {
 	flag.StringVar(&o.flags, "flags", "", "further `arguments` for ipoibd")
 	flag.StringVar(&o.tools, "tools", filepath.Join(cache, "ipoibd"), "`directory` that keeps wireguard-go")
 	flag.StringVar(&o.chart, "chart", "", "write an SVG chart to this `file`")
+	flag.StringVar(&o.plots, "plots", "", "write SVG plots of the loss and convergence scenarios to this `directory`")
 	flag.StringVar(&o.samples, "samples", "", "write every sample to this JSON `file`")
 	flag.Usage = usage
 	flag.Parse()
@@ -80,6 +81,9 @@ func run(o *options) error {
 	fmt.Printf("\n%s\n%s; medians of %d rounds of %d s.\n", r.table(), describeMachine(), o.rounds, o.seconds)
 	if o.chart != "" {
 		failed = errors.Join(failed, os.WriteFile(o.chart, []byte(r.chart()), 0o644))
+	}
+	if o.plots != "" {
+		failed = errors.Join(failed, results.writePlots(o.plots))
 	}
 	if o.samples != "" {
 		failed = errors.Join(failed, results.save(o.samples))
