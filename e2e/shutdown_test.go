@@ -34,9 +34,10 @@ func TestSIGTERMLeavesNothingBehind(t *testing.T) {
 	idle := func() {
 		must(t, a.Ping(b.Overlay4, fullSize))
 		stop("idle")
-		// Only a DREQ can have told the peer this soon.
+		// Only a DREQ can have told the peer this soon. It may dial again, with
+		// packets left from an earlier round.
 		lab.Eventually(t, recovery, func() error {
-			if left := onB.Connections(a.IPv4); len(left) > 0 {
+			if left := onB.Connections(a.IPv4); len(left) > 0 && left[0].State != "connecting" {
 				return fmt.Errorf("the peer still holds %+v", left)
 			}
 			return nil
