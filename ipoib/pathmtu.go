@@ -1,6 +1,7 @@
 package ipoib
 
 import (
+	"slices"
 	"time"
 
 	"ipoibd/internal/frame"
@@ -87,7 +88,7 @@ func (p *peer) changePath(now roce.Time, cause error, change func()) {
 		return
 	}
 	p.report(Event{Kind: PathMTUChanged, PathMTU: after, Cause: cause})
-	if len(p.conns) == 0 || p.conns[0].PathMTU != after {
+	if len(p.conns) == 0 || slices.ContainsFunc(p.conns, func(c *conn) bool { return c.PathMTU != after }) {
 		p.reconnect(now, cause)
 	}
 }
