@@ -19,6 +19,7 @@ const (
 	choreFrame                        // message came by conn, but is not for the TUN
 	choreFirstData                    // conn has received, which stands in for an RTU
 	choreStall                        // conn makes no progress
+	choreOrphan                       // packet names a queue pair that does not exist
 	choreFailure                      // conn's queue pair has failed
 )
 
@@ -88,6 +89,8 @@ func (c *chore) do(now roce.Time) {
 		l.serveCM(now)
 	case choreStall:
 		c.conn.peer.suspectPath(now, c.conn.PathMTU)
+	case choreOrphan:
+		l.disown(now, c.from, c.packet.DestQPN)
 	case choreFailure:
 		p := c.conn.peer
 		p.doubted = now

@@ -59,7 +59,7 @@ func (p *peer) handleCM(now roce.Time, e *cm.Event) {
 		if isUnicastQPN(c.PeerQPN) {
 			p.qpn, p.offersRC = c.PeerQPN, true
 		}
-		p.refused = p.refused && c.ReceiveOnly
+		p.refused, p.refusal = p.refused && c.ReceiveOnly, pendingRefusal{}
 		p.report(Event{Kind: Connected, Lane: c.Lane, MTU: c.mtu(), PathMTU: c.PathMTU})
 		p.assignSlots()
 		p.flush(now)
@@ -69,11 +69,7 @@ func (p *peer) handleCM(now roce.Time, e *cm.Event) {
 		p.doubted = now
 		p.report(Event{Kind: ConnectFailed, Cause: e.Err})
 	case cm.Refused:
-		if !p.refused {
-			p.refused = true
-			p.report(Event{Kind: PeerRefused, MTU: p.datagramMTU(), Cause: e.Err})
-			p.flush(now)
-		}
+		p.suspectRefusal(now, e.Err)
 	case cm.Resolve:
 		if p.overlay.IsValid() {
 			p.link.solicitAll(p.overlay)

@@ -43,6 +43,7 @@ func (l *link) advancePeers(now roce.Time) {
 	for _, p := range l.peerList {
 		p.advanceLiveness(now)
 		p.advancePath(now)
+		p.advanceRefusal(now)
 		p.advanceHold(now)
 	}
 	patience := forgetAfter

@@ -130,6 +130,7 @@ func (p *peer) stopProbing(now roce.Time) {
 // answered takes p's reply to a question of the given size. Only an ipoibd
 // tells that; any reply of another stack must be taken for the one awaited.
 func (p *peer) answered(now roce.Time, size int) {
+	p.confirmRefusal(now)
 	s := &p.path
 	if p.greets() && s.step != probeSmall && size < int(s.size) {
 		return

@@ -47,9 +47,12 @@ type peer struct {
 	conns   []*conn // oldest first
 	slots   []slot
 	held    holdQueue
-	refused bool      // it rejects our connections, so datagrams serve
+	refused bool // it rejects our connections, so datagrams serve
+	refusal pendingRefusal
 	doubted roce.Time // when a connection last failed
 	removed bool
+
+	nextDisown roce.Time
 }
 
 // peerFor finds or adds the peer with an admitted key. It returns nil if the
@@ -129,7 +132,7 @@ func (p *peer) identify(now roce.Time, a frame.LinkAddr) bool {
 	known := p.qpn != 0
 	p.qpn, p.offersRC = a.QPN, a.RC
 	if known {
-		p.refused, p.told = false, frame.Greeting{}
+		p.refused, p.refusal, p.told = false, pendingRefusal{}, frame.Greeting{}
 		p.link.audience.stale = true
 		p.link.cm.Disconnect(now, p.key, errRestarted)
 		p.link.cm.Forget(now, p.key)

@@ -32,7 +32,7 @@ func (w *Worker) Receive(now roce.Time, t *roce.Train) {
 			continue
 		}
 		if c == nil || c.LocalQPN != p.DestQPN {
-			if c = w.connFor(&t.Path, p); c == nil {
+			if c = w.connFor(now, &t.Path, p); c == nil {
 				continue
 			}
 		}
@@ -71,10 +71,11 @@ func (w *Worker) refuse(path *roce.Path, p *roce.Packet, reason DropReason) {
 
 // connFor returns the connection that p is for, if it came by that
 // connection's own GID, and so its VLAN, from its own peer.
-func (w *Worker) connFor(path *roce.Path, p *roce.Packet) *conn {
+func (w *Worker) connFor(now roce.Time, path *roce.Path, p *roce.Packet) *conn {
 	switch c := w.device.conns[p.DestQPN]; {
 	case c == nil:
 		w.refuse(path, p, dropUnknownQP)
+		w.noteOrphan(now, path, p)
 	case path.Index != c.path.Index || path.Src != c.path.Dst || path.Dst != c.path.Src:
 		w.refuse(path, p, dropWrongPath)
 	default:
