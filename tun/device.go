@@ -158,47 +158,6 @@ func (d *Device) SetMTU(mtu int) error {
 	return nil
 }
 
-// AddAddress gives the device an address, if it does not have it. The address
-// can be bound at once: IPv6 ones skip the kernel's duplicate detection.
-func (d *Device) AddAddress(address netip.Prefix) error {
-	err := d.netlink.AddrAdd(d.link, toNetlink(address))
-	switch {
-	case err == nil:
-		d.added[address] = true
-		return nil
-	case errors.Is(err, unix.EEXIST):
-		return nil
-	case address.Addr().Is6() && isNoIPv6(err):
-		return ErrNoIPv6
-	}
-	return explain(fmt.Sprintf("add %s to %s", address, d.link.Attrs().Name), err)
-}
-
-// isNoIPv6 recognises IPv6 being off by sysctl, at boot, or for an MTU under 1280.
-func isNoIPv6(err error) bool {
-	return errors.Is(err, unix.EACCES) || errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) ||
-		errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOBUFS)
-}
-
-// RemoveAddress takes an address from the device, if it has it.
-func (d *Device) RemoveAddress(address netip.Prefix) error {
-	delete(d.added, address)
-	err := d.netlink.AddrDel(d.link, toNetlink(address))
-	if err == nil || errors.Is(err, unix.EADDRNOTAVAIL) || errors.Is(err, unix.ENXIO) || isNotFound(err) {
-		return nil
-	}
-	return explain(fmt.Sprintf("remove %s from %s", address, d.link.Attrs().Name), err)
-}
-
-func toNetlink(address netip.Prefix) *netlink.Addr {
-	ip := address.Addr()
-	a := &netlink.Addr{IPNet: &net.IPNet{IP: ip.AsSlice(), Mask: net.CIDRMask(address.Bits(), ip.BitLen())}}
-	if ip.Is6() {
-		a.Flags = unix.IFA_F_NODAD
-	}
-	return a
-}
-
 // Close removes the device. A persistent one stays, less the addresses that
 // AddAddress gave it. No queue may be in use.
 func (d *Device) Close() error {

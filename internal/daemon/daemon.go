@@ -165,10 +165,11 @@ func (d *daemon) supervise(ctx context.Context) error {
 	var (
 		changed       = d.changed
 		rested, retry <-chan time.Time
+		retryAt       time.Time
 	)
 	for {
-		if wait := d.problems.retryAfter; retry == nil && wait != 0 {
-			retry = time.After(wait)
+		if wait := d.problems.retryAfter; wait != 0 && (retry == nil || wait < time.Until(retryAt)) {
+			retry, retryAt = time.After(wait), time.Now().Add(wait)
 		}
 		restore, reloading := false, false
 		select {

@@ -176,6 +176,7 @@ func flow(out, in *net.UDPConn, packets int) error {
 }
 
 func TestFourWorkersKeepEachFlowInOrder(t *testing.T) {
+	t.Parallel()
 	a, b := lab.Pair(t, lab.Link{})
 	onA, onB := start(t, a, settings(a, b, 4), underlay.DefaultBuffer), start(t, b, settings(b, a, 4), underlay.DefaultBuffer)
 
@@ -322,6 +323,7 @@ func TestSystemdHearsOfEachState(t *testing.T) {
 }
 
 func TestHealthNeedsEveryWorkerToTurn(t *testing.T) {
+	t.Parallel()
 	a, b := lab.Pair(t, lab.Link{})
 	d := newDaemon(Options{Config: settings(a, b, 2), Log: zap.NewNop()}, underlay.DefaultBuffer)
 	defer d.close()

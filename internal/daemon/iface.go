@@ -28,6 +28,7 @@ type iface struct {
 
 	linkLocal netip.Prefix
 	managed   []netip.Prefix // the addresses that we last wanted it to have
+	refused   []netip.Prefix // those of them that the kernel would not add
 	mtu       int            // the MTU that we last gave it
 }
 
@@ -109,17 +110,21 @@ func (d *daemon) keepAddresses(link int, i *iface, state tun.State, restore bool
 			}
 		}
 	}
+	var refused []netip.Prefix
 	for _, address := range wanted {
+		removed := slices.Contains(i.managed, address) && !slices.Contains(i.refused, address)
 		switch {
 		case slices.Contains(state.Addresses, address) && !changed: // removing a primary address takes its secondaries
 		case address.Addr().Is6() && !state.Up: // the kernel removes these from a device that is down
-		case slices.Contains(i.managed, address) && !restore && !changed:
+		case removed && !restore && !changed:
 			d.problems.retry(restoreDelay)
+		case d.addAddress(i, address):
+			changed = true
 		default:
-			changed = d.addAddress(i, address) || changed
+			refused = append(refused, address)
 		}
 	}
-	i.managed = wanted
+	i.managed, i.refused = wanted, refused
 	return changed
 }
 
@@ -132,7 +137,7 @@ func (d *daemon) addAddress(i *iface, address netip.Prefix) (added bool) {
 	case errors.Is(err, tun.ErrNoIPv6):
 		d.problems.warn(fmt.Errorf("cannot add %s: IPv6 is disabled on %s; it needs net.ipv6.conf.%[2]s.disable_ipv6=0 and an MTU of 1280 or more",
 			address, i.name))
-		d.problems.retry(10 * retryInterval) // enabling IPv6 may send no event
+		d.problems.retry(5 * retryInterval) // enabling IPv6 may send no event
 	default:
 		d.problems.fail(err)
 	}

@@ -10,16 +10,22 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// linger is how long a worker that has just had input waits for more without
-// telling Go's scheduler.
-const linger = 10 * time.Millisecond
+// A worker is busy once it has had input so many times in a row, each within
+// linger of the last. It stays so until it has waited that long for nothing.
+const (
+	busyAfter = 32
+	linger    = 10 * time.Millisecond
+)
+
+// maxSleep stands in for no deadline.
+const maxSleep = time.Hour
 
 // A poller is where a worker sleeps. Go's own rounds short waits up to a
 // millisecond, which is too coarse for pacing.
 type poller struct {
 	fds     []unix.PollFd // the worker's, after the eventfd
 	timeout unix.Timespec
-	busy    bool
+	streak  int // waits that input has cut short, up to busyAfter
 
 	mu      sync.RWMutex // keeps close from racing wake
 	eventfd int
@@ -42,38 +48,41 @@ func (p *poller) watch(fds []unix.PollFd) []unix.PollFd {
 
 // wait sleeps until a descriptor is ready, wake is called, or at most for d.
 //
-// While traffic flows it makes a raw system call. The scheduler then does not
-// take the thread's P and hand it back, which would cost thread switches on
-// every round trip. A garbage collection still stops it, by signal.
+// A busy worker makes a raw system call. The scheduler then does not take the
+// thread's P and hand it back, which would cost thread switches on every round
+// trip. A garbage collection still stops it, by signal. An idle worker must
+// not do that: the runtime's monitor polls for as long as any P is held.
 func (p *poller) wait(d time.Duration) {
-	d = max(d, 0)
-	lingering := p.busy && d >= linger
-	if lingering {
-		d = linger
+	d = min(max(d, 0), maxSleep)
+	busy := p.streak == busyAfter
+	if busy {
+		d = min(d, linger)
 	}
 	p.timeout = unix.NsecToTimespec(int64(d))
-	var ready uintptr
 	var errno unix.Errno
-	if p.busy || d == 0 {
+	var ready uintptr
+	if busy || d == 0 {
 		ready, _, errno = unix.RawSyscall6(unix.SYS_PPOLL,
 			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(len(p.fds)), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
 	} else {
 		ready, _, errno = unix.Syscall6(unix.SYS_PPOLL,
 			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(len(p.fds)), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
 	}
-	switch {
-	case errno != 0:
+	if errno != 0 {
 		for i := range p.fds {
 			p.fds[i].Revents = 0
 		}
-	case p.fds[0].Revents != 0:
+		return
+	}
+	if p.fds[0].Revents != 0 {
 		var count [8]byte
 		_, _ = unix.Read(int(p.fds[0].Fd), count[:])
-		p.busy = p.busy || ready > 1
-	case ready > 0:
-		p.busy = true
-	case lingering:
-		p.busy = false
+	}
+	// The kernel leaves in timeout what remains of it.
+	if slept := d - time.Duration(p.timeout.Nano()); slept >= linger {
+		p.streak = 0
+	} else if ready > 0 {
+		p.streak = min(p.streak+1, busyAfter)
 	}
 }
 
