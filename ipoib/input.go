@@ -22,6 +22,9 @@ func (l *link) receiveDatagram(now roce.Time, from cm.Peer, packet *roce.Packet)
 	}
 	p.hear(now)
 	if packet.DestQPN != roce.QP1 {
+		if packet.SrcQPN != p.qpn {
+			p.doubted = now // it may have restarted with another (RFC 4391, section 9.4)
+		}
 		p.receiveFrame(now, packet.Payload, packet.SrcQPN)
 		return
 	}
