@@ -1,0 +1,146 @@
+package sim
+
+import (
+	"fmt"
+	"net/netip"
+
+	"ipoibd/roce"
+)
+
+// kind is what a host runs.
+type kind string
+
+const (
+	ipoibd  kind = "ipoibd"
+	plain   kind = "plain"   // RFC 4755 and nothing more
+	linux   kind = "linux"   // as Linux's driver behaves
+	refuser kind = "refuser" // offers connected mode, but rejects every REQ
+)
+
+const qkey roce.QKey = 0xb1b
+
+// settings are a host's configuration. A restart may change them.
+type settings struct {
+	kind           kind
+	qpn            roce.QPN
+	mtu, linkMTU   int
+	lanes, workers int
+	window         int
+	datagram       bool
+	// Broadcasts go to group if it is set, and otherwise to each of peers.
+	group netip.Addr
+	peers []netip.Addr
+}
+
+// stack is one run of a host's software.
+type stack interface {
+	receive(*roce.Train)
+	// write takes an IP packet from the kernel.
+	write(flow int, packet []byte)
+	// turn does all that is due, and returns when the next turn is.
+	turn() roce.Time
+	// connections returns what is held for a peer.
+	connections(peer *host) []end
+	// shutDown begins an orderly stop, and crash is an abrupt one.
+	shutDown()
+	crash()
+}
+
+// end is one end of a connection.
+type end struct {
+	lane          int
+	local, remote roce.QPN
+	mtu           int
+	pathMTU       roce.PathMTU
+	established   bool
+}
+
+func (e end) mirrors(o end) bool {
+	return e.lane == o.lane && e.local == o.remote && e.remote == o.local && e.pathMTU == o.pathMTU && e.established && o.established
+}
+
+// host is a machine on the fabric. It outlives the stacks that run on it.
+type host struct {
+	settings
+	sim               *sim
+	number            int
+	underlay, overlay netip.Addr
+	gid               roce.GID
+
+	stack    stack // nil while the host is off
+	stopping bool
+	nextTurn roce.Time
+}
+
+func underlayOf(number int, ipv6 bool) netip.Addr {
+	if ipv6 {
+		return netip.AddrFrom16([16]byte{0x20, 0x01, 0x0d, 0xb8, 14: byte(number >> 8), 15: byte(number)})
+	}
+	return netip.AddrFrom4([4]byte{192, 0, 2, byte(number)})
+}
+
+// addHost adds a host that is still off. Overlay addresses come from the range
+// for benchmarks, as none for documentation holds a thousand.
+func (s *sim) addHost(ipv6 bool, config settings) *host {
+	n := len(s.hosts) + 1
+	h := &host{
+		settings: config, sim: s, number: n, nextTurn: roce.Never,
+		underlay: underlayOf(n, ipv6), overlay: netip.AddrFrom4([4]byte{198, 18, byte(n >> 8), byte(n)}),
+	}
+	h.gid = roce.GIDOf(h.underlay)
+	s.hosts, s.fabric.byGID[h.gid] = append(s.hosts, h), h
+	return h
+}
+
+func (h *host) String() string { return fmt.Sprintf("%s%d", h.kind, h.number) }
+
+// connects reports whether h takes part in connections.
+func (h *host) connects() bool { return h.kind != refuser && !h.datagram }
+
+func (h *host) start() {
+	h.sim.logf("%v starts: QPN %d, MTU %d on %d, %d lanes, %d workers, datagram mode %v", h, h.qpn, h.mtu, h.linkMTU, h.lanes, h.workers, h.datagram)
+	if h.stopping = false; h.kind == ipoibd {
+		h.stack = newDaemon(h)
+	} else {
+		h.stack = newForeign(h)
+	}
+	h.wake(h.sim.now)
+}
+
+func (h *host) shutDown() {
+	h.sim.logf("%v shuts down", h)
+	h.stopping = true
+	h.stack.shutDown()
+	h.wake(h.sim.now)
+}
+
+func (h *host) powerOff() {
+	h.sim.logf("%v is off", h)
+	h.stack.crash()
+	h.stack = nil
+}
+
+// wake makes sure of a turn by the given time.
+func (h *host) wake(at roce.Time) {
+	s := h.sim
+	if at = max(at, s.now); at >= h.nextTurn {
+		return
+	}
+	h.nextTurn = at
+	s.after(at.Sub(s.now), func() {
+		if h.nextTurn != at {
+			return
+		}
+		if h.nextTurn = roce.Never; h.stack != nil {
+			h.wake(h.stack.turn())
+		}
+	})
+}
+
+// flush puts the shared batch on the wire.
+func (h *host) flush() {
+	for _, t := range h.sim.batch.Trains() {
+		h.sim.fabric.send(h, t)
+	}
+	h.sim.batch.Reset()
+}

@@ -1,0 +1,81 @@
+package sim
+
+import (
+	"net/netip"
+	"testing"
+	"time"
+
+	"ipoibd/ipoib"
+)
+
+// newPair starts two ipoibds on a clean link.
+func newPair(seed uint64, lanes int) *sim {
+	s := newSim(seed)
+	for range 2 {
+		s.addHost(false, settings{
+			kind: ipoibd, mtu: ipoib.MaxMTU, linkMTU: 1500, lanes: lanes, workers: 1,
+			peers: []netip.Addr{underlayOf(1, false), underlayOf(2, false)},
+		}).start()
+	}
+	return s
+}
+
+// until sends from the given hosts every 50 ms until done, and returns how long that took.
+func until(t *testing.T, s *sim, limit time.Duration, senders []*host, done func(arrived bool) bool) time.Duration {
+	t.Helper()
+	for start := s.now; s.err == nil && s.now.Sub(start) < limit; {
+		var sent []*record
+		for _, from := range senders {
+			sent = append(sent, s.ledger.send(from, s.hosts[2-from.number], 0, 2000))
+		}
+		s.run(50 * ms)
+		if done(sent[0].arrived && sent[len(sent)-1].arrived) {
+			return s.now.Sub(start)
+		}
+	}
+	a, b := s.hosts[0], s.hosts[1]
+	t.Fatalf("not within %v (%v)\n%+v\n%+v", limit, s.err, a.stack.connections(b), b.stack.connections(a))
+	return 0
+}
+
+func agreed(s *sim) bool {
+	a, b := s.hosts[0], s.hosts[1]
+	return agree(a, b, a.stack.connections(b), b.stack.connections(a))
+}
+
+func TestFourLanesAgreeUnderCMLoss(t *testing.T) {
+	var slowest time.Duration
+	for seed := range uint64(defaultSeeds / 3) {
+		s := newPair(seed, 4)
+		s.fabric.cmLoss = 0.3
+		slowest = max(slowest, until(t, s, 8*time.Second, s.hosts, func(arrived bool) bool { return arrived && agreed(s) }))
+	}
+	t.Logf("slowest of %d: %v", defaultSeeds/3, slowest)
+}
+
+// The second host is killed, or merely cut off, for anything up to a minute.
+func TestAPeerIsBackWithinTwoSeconds(t *testing.T) {
+	var slowest time.Duration
+	for seed := range uint64(defaultSeeds / 6) {
+		s := newPair(seed, int(1+seed%4))
+		a, b := s.hosts[0], s.hosts[1]
+		flowing := func(arrived bool) bool { return arrived }
+		until(t, s, time.Second, s.hosts, flowing)
+
+		killed, away := s.chance(0.6), s.upTo(pick(s, 100*ms, 3*time.Second, time.Minute))
+		if s.fabric.loss = 1; killed {
+			b.powerOff()
+		}
+		for range pick(s, 0, 1, 20) {
+			s.after(s.upTo(away), func() { s.ledger.send(a, b, s.random.IntN(flows), 2000) })
+		}
+		s.run(away)
+		if s.fabric.loss = 0; killed {
+			b.start()
+		}
+		senders := pick(s, []*host{a}, []*host{b}, s.hosts)
+		slowest = max(slowest, until(t, s, 2*time.Second, senders, flowing))
+		until(t, s, 3*time.Second, senders, func(bool) bool { return agreed(s) })
+	}
+	t.Logf("slowest of %d: %v", defaultSeeds/6, slowest)
+}
