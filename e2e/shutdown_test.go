@@ -31,7 +31,9 @@ func TestSIGTERMLeavesNothingBehind(t *testing.T) {
 			t.Fatalf("while %s, stopping left sockets:\n%s", state, sockets)
 		}
 	}
+	stop("new")
 	idle := func() {
+		onA.Restart()
 		must(t, a.Ping(b.Overlay4, fullSize))
 		stop("idle")
 		// Only a DREQ can have told the peer this soon. It may dial again, with
@@ -44,6 +46,7 @@ func TestSIGTERMLeavesNothingBehind(t *testing.T) {
 		})
 	}
 	loaded := func() {
+		onA.Restart()
 		defer blast(t, a, b.Overlay4)()
 		defer blast(t, b, a.Overlay4)()
 		lab.Eventually(t, patience, func() error {
@@ -56,13 +59,13 @@ func TestSIGTERMLeavesNothingBehind(t *testing.T) {
 	}
 	connecting := func() {
 		defer b.Drop(lab.CM).Remove()
+		onA.Restart()
 		nudge(t, a, b.Overlay4)
 		awaitConnecting(t, onA, b)
 		stop("connecting")
 	}
 	for round := range 100 {
 		[]func(){idle, connecting, loaded}[round%3]()
-		onA.Restart()
 	}
 }
 
