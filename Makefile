@@ -36,12 +36,13 @@ demo: root build ## Link two namespaces and send traffic between them (root)
 	bin/ipoibd demo
 
 # The simulator has one goroutine and e2e only drives other processes, so the
-# race detector would slow them and find nothing.
+# race detector would slow them and find nothing. A package with tests too slow
+# for it, marked !race, runs both ways.
 test: root build ## Run the unit, simulator and end-to-end tests (root)
 	@scripts/need $(LAB_PACKAGES) gcc libc6-dev
 	$(GO) mod download
 	CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $$($(GO) list ./... | grep -Ev '/(e2e|internal/sim)$$')
-	scripts/go-test ./internal/sim
+	scripts/go-test ./internal/sim $(sort $(dir $(shell grep -rlx --include='*_test.go' '//go:build !race' .)))
 	scripts/go-test -run Fabric ./rc
 	$(WITH_BINARY) scripts/go-test -parallel 6 -timeout 15m ./e2e
 
@@ -70,7 +71,7 @@ plots: bench ## Measure and redraw the plots of docs/congestion.md (root)
 
 soak: root build ## Run the long tests (root)
 	@scripts/need $(LAB_PACKAGES)
-	$(WITH_BINARY) $(GO) test -v -count=1 -p 1 -timeout 0 -tags soak -run Soak ./internal/sim ./e2e
+	$(WITH_BINARY) $(GO) test -v -count=1 -p 1 -timeout 0 -tags soak -run Soak ./...
 
 fuzz: ## Run every fuzz target for FUZZTIME
 	scripts/fuzz $(FUZZTIME)
