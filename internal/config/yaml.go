@@ -114,7 +114,7 @@ func (d *draft) syntaxError(err error, text []byte) error {
 	if from := syntax.ContextMark.Line; syntax.ContextMsg != "" && from != at.line {
 		cause += fmt.Sprintf(", %s from line %d%s", syntax.ContextMsg, from, excerpt(from))
 	}
-	return at.errorf(`not valid YAML: %s; write "key: value", with plain spaces and no tabs`, cause)
+	return at.errorf(`not valid YAML: %s; there and just above, write "key: value" with plain spaces and no tabs`, cause)
 }
 
 // checkSize refuses alias bombs and cycles, so that later walks need no limit.
