@@ -15,6 +15,7 @@ import (
 // TestLinux runs ipoibd against Linux's own IPoIB driver. The cases share one
 // boot, and each starts with the driver freshly loaded.
 func TestLinux(t *testing.T) {
+	t.Parallel()
 	g := bootGuest(t, linuxModule, "rxe-lab/ipoib-rxe/ipoib-up")
 	for _, u := range underlays {
 		t.Run("CleanLink/"+u.String(), func(t *testing.T) { linuxCleanLink(t, newLinuxLink(t, g, u)) })
@@ -30,6 +31,7 @@ func TestLinux(t *testing.T) {
 		{"IPv6/WeAsk", linuxIPv6WeAsk},
 		{"IPv6/LinuxAsks", linuxIPv6LinuxAsks},
 		{"Broadcast", linuxBroadcast},
+		{"Idle", linuxIdle},
 		{"OurMTUSmaller", linuxOurMTUSmaller},
 		{"ManyConnectionsOffered", linuxManyConnectionsOffered},
 		{"DatagramMode/Linux", linuxInDatagramMode},
@@ -220,6 +222,19 @@ func linuxBroadcast(t *testing.T, l *linuxLink) {
 	l.must(l.pingFromLinux(netip.MustParseAddr(everyone), linuxPatience, 1020))
 }
 
+// linuxIdle outwaits the 15 s of silence after which a peer is down. Linux does
+// not answer the Inverse ARP that keeps an ipoibd up.
+func linuxIdle(t *testing.T, l *linuxLink) {
+	d := l.daemon()
+	l.reachBothWays(84)
+	before := l.awaitConnections(d, 2)
+	time.Sleep(17 * time.Second)
+	l.requireSameConnections(d, before)
+	if d.Metrics().Sum("peer_up") != 1 {
+		t.Error("Linux counts as down")
+	}
+}
+
 func linuxOurMTUSmaller(t *testing.T, l *linuxLink) {
 	d := l.daemon("--mtu", "9000")
 	l.reachBothWays(9000)
@@ -273,7 +288,3 @@ func linuxOurDatagramMode(t *testing.T, l *linuxLink) {
 			len(wire), len(wire.of(frameDatagram)), len(wire.of(frameREQ)))
 	}
 }
-
-func weSend(l *linuxLink) error { return l.host.PingWithin(linuxOverlay4, 9000, time.Second) }
-
-func linuxSends(l *linuxLink) error { return l.pingFromLinux(l.host.Overlay4, time.Second, 9000) }

@@ -5,6 +5,7 @@ package interop
 import (
 	"slices"
 	"testing"
+	"time"
 
 	"ipoibd/internal/lab"
 )
@@ -17,6 +18,10 @@ const (
 
 func stopped(d *lab.Daemon) { d.Stop() }
 func killed(d *lab.Daemon)  { d.Kill() }
+
+func weSend(l *linuxLink) error { return l.host.PingWithin(linuxOverlay4, 9000, 500*time.Millisecond) }
+
+func linuxSends(l *linuxLink) error { return l.pingFromLinux(l.host.Overlay4, time.Second, 9000) }
 
 func linuxOurRestart(end func(*lab.Daemon), send func(*linuxLink) error) func(*testing.T, *linuxLink) {
 	return func(t *testing.T, l *linuxLink) {

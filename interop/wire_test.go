@@ -17,6 +17,7 @@ import (
 // TestWire has tshark and Scapy read the whole life of a link between two
 // ipoibds. Offloads are off, so the kernel splits each GSO train into frames.
 func TestWire(t *testing.T) {
+	t.Parallel()
 	for _, u := range underlays {
 		t.Run(u.String(), func(t *testing.T) {
 			frames := recordLink(t, u)
@@ -46,6 +47,7 @@ func TestWire(t *testing.T) {
 // TestWireUnderLossAndMarks covers the packets that only a bad path draws:
 // the NAKs and resends of selective repair, and CNPs.
 func TestWireUnderLossAndMarks(t *testing.T) {
+	t.Parallel()
 	sw := lab.NewSwitch(t, lab.Link{NoOffloads: true})
 	a, b := sw.AddHost(), sw.AddHost()
 	capture := b.Capture("eth0")
@@ -69,6 +71,7 @@ func TestWireUnderLossAndMarks(t *testing.T) {
 
 // TestWireChecksCanFail damages real frames, to show that both judges notice.
 func TestWireChecksCanFail(t *testing.T) {
+	t.Parallel()
 	const ipLength, ipID, udpLength, payload = 16, 18, 38, 42 // offsets in a frame
 	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
 	capture := a.Capture("eth0")
