@@ -111,7 +111,7 @@ var faults = []fault{
 	}},
 	{check: "path-mtu", name: "has a smaller link MTU", seen: "more than 1024 with REJ 26", breaks: func(r *rig) { r.config.PathMTU = 4096 }},
 	{check: "echo-sizes", name: "drops the longest messages", seen: "no reply", breaks: func(r *rig) {
-		r.kernel = func(icmp []byte) bool { return ipv4Len+len(icmp) < 65520 }
+		r.kernel = func(icmp []byte) bool { return ipv4Len+len(icmp) < rigMTU }
 	}},
 	{check: "echo-sizes", name: "spoils a one-byte last packet", seen: "other data", breaks: func(r *rig) {
 		r.in = func(h *hop) bool {
@@ -269,7 +269,7 @@ var faults = []fault{
 	{check: "private-data", name: "leaves its REJ blank", seen: "0x0", breaks: func(r *rig) {
 		r.out = editPrivate(mad.AttrREJ, func(p *mad.Private) { *p = mad.Private{} })
 	}},
-	{check: "smaller-mtu", name: "takes the Receive MTU for the IP MTU", seen: "one of 65524 bytes", breaks: func(r *rig) {
+	{check: "smaller-mtu", name: "takes the Receive MTU for the IP MTU", seen: "one of 4404 bytes", breaks: func(r *rig) {
 		r.in = editPrivate(mad.AttrREQ, func(p *mad.Private) { p.ReceiveMTU += frame.HeaderLen })
 	}},
 }

@@ -29,7 +29,7 @@ func wantClean(t *testing.T, r *Report) {
 
 func TestASoundPeerPasses(t *testing.T) {
 	for name, adjust := range map[string]func(*rig){
-		"defaults":     func(*rig) {},
+		"defaults":     func(r *rig) { r.config.MTU = r.mtu },
 		"jumbo frames": func(r *rig) { r.linkMTU, r.config.PathMTU = 9000, 4096 },
 		"small link":   func(r *rig) { r.linkMTU, r.config.PathMTU = 400, 256 },
 		"larger link":  func(r *rig) { r.linkMTU = 9000 },
@@ -125,17 +125,14 @@ func TestChanceLossIsNoFailure(t *testing.T) {
 }
 
 func TestAPathThatEatsPacketsFailsInTime(t *testing.T) {
-	wantTimely := func(t *testing.T, r *rig) {
-		t.Helper()
-		if report := r.run(t.Context()); report.OK || report.Seconds > 18 {
-			t.Errorf("OK is %v after %.1f s", report.OK, report.Seconds)
-		}
-	}
 	for _, percent := range []int{30, 50, 70, 90} {
 		t.Run(fmt.Sprint(percent, "%"), func(t *testing.T) {
 			r := newRig(t, false, false)
+			r.config.MTU = r.mtu
 			r.lose(percent)
-			wantTimely(t, r)
+			if report := r.run(t.Context()); report.OK || report.Seconds > 18 {
+				t.Errorf("OK is %v after %.1f s", report.OK, report.Seconds)
+			}
 		})
 	}
 	// A peer that falls silent at the start of a check fails that very check.
@@ -195,7 +192,7 @@ func TestTheCaptureHoldsEveryPacket(t *testing.T) {
 	for _, underlay6 := range []bool{false, true} {
 		r := newRig(t, underlay6, false)
 		var file bytes.Buffer
-		r.config.Capture, r.config.MTU = &file, 4000
+		r.config.Capture = &file
 		r.run(t.Context())
 		path := filepath.Join(t.TempDir(), "probe.pcap")
 		if err := os.WriteFile(path, file.Bytes(), 0o600); err != nil {
@@ -250,7 +247,6 @@ func FuzzPeer(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, seed uint64, oneIn uint8) {
 		r := newRig(t, false, seed&1 != 0)
-		r.config.MTU = 4000
 		chance := rand.New(rand.NewPCG(seed, 2))
 		r.out = func(h *hop) bool {
 			if chance.IntN(int(oneIn)+1) > 0 {

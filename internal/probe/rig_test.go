@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -37,6 +36,7 @@ type rig struct {
 
 	now     roce.Time
 	device  *ipoib.Device
+	batch   *roce.Batch
 	flights []flight // in order of arrival
 	ip      echoes   // the peer's IP layer
 	pathMTU int      // that it has learnt
@@ -61,13 +61,17 @@ func (h *hop) isSend() bool { return h.Opcode <= roce.OpSendOnly }
 
 func (h *hop) is(a mad.Attribute) bool { return h.mad != nil && h.mad.Attribute() == a }
 
-const peerQPN = 0x4321
+const (
+	peerQPN = 0x4321
+	// rigMTU takes every opcode at path MTU 1024, and is much quicker than the largest.
+	rigMTU = 4400
+)
 
 func newRig(t *testing.T, underlay6, overlay6 bool) *rig {
 	addr := netip.MustParseAddr
 	c := Config{
 		Local: addr("192.0.2.1"), Peer: addr("192.0.2.2"), Addr: addr("198.51.100.1"), Target: addr("198.51.100.2"),
-		Port: roce.Port, SourcePort: 0xc001, PKey: roce.DefaultPKey, QKey: 0xb1b, MTU: ipoib.MaxMTU, PathMTU: 1024, Seed: 1,
+		Port: roce.Port, SourcePort: 0xc001, PKey: roce.DefaultPKey, QKey: 0xb1b, MTU: rigMTU, PathMTU: 1024, Seed: 1,
 	}
 	if underlay6 {
 		c.Local, c.Peer = addr("2001:db8::1"), addr("2001:db8::2")
@@ -85,6 +89,8 @@ func newRig(t *testing.T, underlay6, overlay6 bool) *rig {
 func (r *rig) run(ctx context.Context) *Report {
 	r.t.Helper()
 	if r.device == nil {
+		r.batch = roce.NewBatch(1<<17, 256)
+		r.batch.Unsegment()
 		var err error
 		r.device, err = ipoib.NewDevice(r.now, ipoib.Config{
 			Port: roce.Port, Connections: 1, Workers: 1, DSCP: r.dscp, CNPDSCP: 48, Seed: r.config.Seed, Links: []ipoib.LinkConfig{r.link},
@@ -130,16 +136,9 @@ func (r *rig) Receive(deadline roce.Time) []roce.Train {
 	}
 }
 
-var turnBatch = sync.Pool{New: func() any {
-	b := roce.NewBatch(1<<17, 256)
-	b.Unsegment()
-	return b
-}}
-
 // turn lets the peer do all that it can at this instant.
 func (r *rig) turn() {
-	w, batch := r.device.Worker(0), turnBatch.Get().(*roce.Batch)
-	defer turnBatch.Put(batch)
+	w, batch := r.device.Worker(0), r.batch
 	for more := true; more || w.Pending(); {
 		for _, packet, ok := w.NextPacket(); ok; _, packet, ok = w.NextPacket() {
 			r.answer(packet)
