@@ -82,85 +82,98 @@ func TestOneHostHoldsAThousandPeers(t *testing.T) {
 	}
 }
 
-// meter drives a star's data path directly, so that only the hub is timed.
+// meter times a star's hub alone. Echoes stand in for its peers, whose thousand
+// devices would otherwise push it out of the caches, as other machines cannot.
 type meter struct {
-	*sim
-	hub     *daemon
-	next    int
-	replies *roce.Batch
-	packet  []byte
+	hub          *daemon
+	now          roce.Time
+	echoes       []echo
+	next         int
+	out, replies *roce.Batch
+	packet       []byte
 
 	spent   time.Duration
 	packets int
 }
 
+// echo is the far end of a connection, reduced to its next packet.
+type echo struct {
+	overlay [4]byte
+	qpn     roce.QPN
+	psn     roce.PSN
+}
+
 func newMeter(b *testing.B, peers int) *meter {
 	s := newStar(b, peers)
-	return &meter{
-		sim: s, hub: s.hosts[0].stack.(*daemon), replies: roce.NewBatch(128<<10, 64),
-		packet: slices.Clone(s.ledger.build(&record{flowKey: flowKey{from: s.hosts[0], to: s.hosts[1]}, size: 1000})),
+	m := &meter{
+		hub: s.hosts[0].stack.(*daemon), now: s.now, echoes: make([]echo, peers),
+		out: s.batch, replies: roce.NewBatch(128<<10, 64), packet: slices.Clone(s.ledger.build(s.ledger.records[0])),
 	}
+	for _, r := range s.ledger.records[:peers] { // one packet from each peer
+		m.echoes[r.from.number-2] = echo{r.from.overlay.As4(), r.channel.qpn, r.psn.Add(1)}
+	}
+	return m
 }
 
 // step has the hub send a packet to each of the next ten peers, and get one back.
 func (m *meter) step() {
 	const peersAtOnce = 10
 	m.now = m.now.Add(20 * time.Microsecond)
-	hub := m.hub.workers[0]
+	w := m.hub.workers[0]
 	start := time.Now()
 	for range peersAtOnce {
-		m.next = m.next%(len(m.hosts)-1) + 1
-		m.write(hub, m.hosts[m.next])
+		m.next = (m.next + 1) % len(m.echoes)
+		*(*[4]byte)(m.packet[16:]) = m.echoes[m.next].overlay
+		w.Send(m.now, 0, copy(w.Buffer(), m.packet))
 	}
-	m.work(m.hub, m.batch)
+	m.work(w)
 	m.spent += time.Since(start)
 
-	for len(m.batch.Trains()) > 0 {
-		for _, t := range m.batch.Trains() {
-			peer := m.fabric.byGID[t.Path.Dst].stack.(*daemon)
-			peer.workers[0].Receive(m.now, &t)
-			for range received(peer.workers[0]) {
-				m.write(peer.workers[0], m.hosts[0])
-			}
-			m.work(peer, m.replies)
-		}
-		m.batch.Reset()
+	m.answer()
 
-		start = time.Now()
-		trains := m.replies.Trains()
-		for i := range trains {
-			hub.Receive(m.now, &trains[i])
-		}
-		m.packets += 2 * received(hub)
-		m.work(m.hub, m.batch)
-		m.spent += time.Since(start)
-		m.replies.Reset()
+	start = time.Now()
+	trains := m.replies.Trains()
+	for i := range trains {
+		w.Receive(m.now, &trains[i])
 	}
-}
-
-func (m *meter) write(w *ipoib.Worker, to *host) {
-	*(*[4]byte)(m.packet[16:]) = to.overlay.As4()
-	w.Send(m.now, 0, copy(w.Buffer(), m.packet))
-}
-
-func (m *meter) work(d *daemon, batch *roce.Batch) {
-	w := d.workers[0]
-	if w.Advance(m.now); w.NeedsControl() || d.device.Deadline() <= m.now {
-		d.device.Control(m.now)
-	}
-	w.Transmit(m.now, batch)
-}
-
-func received(w *ipoib.Worker) (n int) {
 	for _, _, ok := w.NextPacket(); ok; _, _, ok = w.NextPacket() {
-		n++
+		m.packets += 2
 	}
-	return n
+	m.work(w)
+	m.spent += time.Since(start)
+}
+
+func (m *meter) work(w *ipoib.Worker) {
+	if w.Advance(m.now); w.NeedsControl() || m.hub.device.Deadline() <= m.now {
+		m.hub.device.Control(m.now)
+	}
+	w.Transmit(m.now, m.out)
+}
+
+// answer acknowledges and returns each packet that the hub has sent.
+func (m *meter) answer() {
+	var r roce.Reader
+	var p roce.Packet
+	m.replies.Reset()
+	for _, t := range m.out.Trains() {
+		e := &m.echoes[be.Uint16(t.Path.Dst[14:])-2]
+		back := roce.Path{Src: t.Path.Dst, Dst: t.Path.Src, SrcPort: t.Path.SrcPort, DstPort: roce.Port}
+		for r.Reset(&t); r.More(); {
+			if r.Next(&p) != nil || p.Opcode != roce.OpSendOnly {
+				continue
+			}
+			ack := roce.Packet{Opcode: roce.OpAcknowledge, PKey: p.PKey, DestQPN: e.qpn, PSN: p.PSN, Syndrome: roce.ACK}
+			p.DestQPN, p.PSN, e.psn = e.qpn, e.psn, e.psn.Add(1)
+			m.replies.Add(&back, &p)
+			m.replies.Add(&back, &ack)
+		}
+	}
+	m.out.Reset()
 }
 
 // BenchmarkPeers gives one host's cost of sending or receiving a 1000-byte
 // packet and its ACK, when the packets go round 10 peers and round 1,000. The
-// two take turns. The peers run on the same core and share its caches.
+// two take turns, so that both meet the same noise.
 func BenchmarkPeers(b *testing.B) {
 	const stepsPerTurn = 2000
 	few, many := newMeter(b, 10), newMeter(b, 1000)
@@ -173,6 +186,11 @@ func BenchmarkPeers(b *testing.B) {
 			if got := m.packets - before; got != 20*stepsPerTurn {
 				b.Fatalf("%d packets of %d got through", got, 20*stepsPerTurn)
 			}
+		}
+	}
+	for _, m := range []*meter{few, many} {
+		if n := m.hub.device.Status(m.now).Interfaces[0].Counters.RC.Retransmitted; n > 0 {
+			b.Fatalf("%d packets were resent", n)
 		}
 	}
 	cost := func(m *meter) float64 { return float64(m.spent) / float64(m.packets) }
