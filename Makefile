@@ -43,7 +43,6 @@ test: root build ## Run the unit, simulator and end-to-end tests (root)
 	$(GO) mod download
 	CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $$($(GO) list ./... | grep -Ev '/(e2e|internal/sim)$$')
 	scripts/go-test ./internal/sim $(sort $(dir $(shell grep -rlx --include='*_test.go' '//go:build !race' .)))
-	scripts/go-test -run Fabric ./rc
 	$(WITH_BINARY) scripts/go-test -parallel 6 -timeout 15m ./e2e
 
 lint: $(GOLANGCI) ## Run the static checks
