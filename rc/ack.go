@@ -48,21 +48,21 @@ func (q *QP) receiveAck(now roce.Time, p *roce.Packet) error {
 	if p.Syndrome.IsACK() {
 		acked++
 	}
-	var r report
-	if q.cfg.Selective {
-		r = p.Payload
+	var r run
+	if q.cfg.Selective && p.Syndrome == roce.NAKSequence {
+		r = decodeRun(p.MSN)
 	}
-	span := r.span()
 	switch {
 	case acked < 0:
 		return nil // overtaken by a later one
-	case unsent || acked+span > q.flight.count || span > 0 && r.holds(0):
+	case unsent || acked+r.end() > q.flight.count || (r.offset == 0) != (r.length == 0):
 		return ErrBadAck
 	}
-	if r.duplicate() && q.loss.arrived > q.loss.probeOrder {
+	// An ACK without news answers a duplicate, which a probe may well be.
+	if p.Syndrome.IsACK() && acked == 0 && q.loss.arrived > q.loss.probeOrder {
 		q.loss.reorder = min(max(2*q.loss.reorder, q.rtt.smoothed/4), max(q.rtt.smoothed, initialReorder))
 	}
-	q.acknowledge(now, acked, r, span)
+	q.acknowledge(now, acked, r)
 
 	switch {
 	case p.Syndrome.IsACK():
@@ -71,7 +71,7 @@ func (q *QP) receiveAck(now roce.Time, p *roce.Packet) error {
 		q.notReady(now, p.Syndrome)
 	case p.Syndrome == roce.NAKSequence:
 		q.cfg.Counters.SequenceNAKsReceived++
-		if span == 0 {
+		if r.length == 0 {
 			q.sequenceError(now)
 		}
 	default:
@@ -80,8 +80,8 @@ func (q *QP) receiveAck(now roce.Time, p *roce.Packet) error {
 	return nil
 }
 
-// acknowledge retires the oldest packets, and notes those that r shows as held.
-func (q *QP) acknowledge(now roce.Time, acked int, r report, span int) {
+// acknowledge retires the oldest packets, and notes that those of r are held.
+func (q *QP) acknowledge(now roce.Time, acked int, r run) {
 	var d delivery
 	f := &q.flight
 	for range acked {
@@ -90,14 +90,12 @@ func (q *QP) acknowledge(now roce.Time, acked int, r report, span int) {
 			q.cfg.Pool.Put(m)
 		}
 	}
-	for i := range span {
-		if r.holds(i) {
-			s := f.at(i)
-			d.add(s)
-			f.set(s, held)
-		}
+	for i := r.offset; i < r.end(); i++ {
+		s := f.at(i)
+		d.add(s)
+		f.set(s, held)
 	}
-	q.loss.reach = max(q.loss.reach-acked, span)
+	q.loss.reach = max(q.loss.reach-acked, r.end())
 
 	var rtt time.Duration
 	if d.packets > 0 && !d.resent { // else nobody can tell which copy arrived
@@ -114,7 +112,9 @@ func (q *QP) acknowledge(now roce.Time, acked int, r report, span int) {
 	q.window.delivered(now, d.packets, d.order, f.order, rtt)
 	if q.cfg.Selective {
 		q.loss.arrived = max(q.loss.arrived, d.order)
-		q.detectLoss(now)
+		if q.loss.reach > 0 || d.order == q.loss.probeOrder && f.count > 0 {
+			q.loss.checkAt = now // not at once: more NAKs of this reply may follow
+		}
 	}
 }
 
@@ -128,18 +128,25 @@ func (q *QP) detectLoss(now roce.Time) {
 	if l.arrived == l.probeOrder {
 		reach = f.count
 	}
-	wait := min(l.rtt, q.rtt.smoothed) + l.reorder
+	rtt := min(l.rtt, q.rtt.smoothed)
 	for i := range reach {
 		s := f.at(i)
 		if s.state != inFlight || s.order >= l.arrived {
 			continue
 		}
-		if due := s.at.Add(wait); now < due {
+		due := s.at.Add(rtt + l.reorder)
+		// The oldest and the one before a run are surely missing. Any other may
+		// be in a run whose NAK was lost, which the next reply will tell again.
+		inHole := i+1 < f.count && f.at(i+1).state != held
+		if i > 0 && inHole {
+			due = due.Add(rtt)
+		}
+		if now < due {
 			l.checkAt = min(l.checkAt, due)
 			continue
 		}
 		f.lose(i)
-		q.window.lose(s.order)
+		q.window.lose(s.order, inHole && !s.resent)
 		found = true
 	}
 	if found {
@@ -158,7 +165,7 @@ func (q *QP) sequenceError(now roce.Time) {
 	if !q.cfg.Selective && !q.spendRetry() {
 		return
 	}
-	q.window.lose(q.flight.at(0).order)
+	q.window.lose(q.flight.at(0).order, false)
 	q.rewind()
 	q.retry.rewound = true
 }

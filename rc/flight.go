@@ -5,10 +5,10 @@ import "ipoibd/roce"
 // packetState is what the requester believes of a packet that it has sent.
 //
 //	state     event                               next
-//	inFlight  a report shows it                   held
+//	inFlight  a NAK tells of it                   held
 //	inFlight  overtaken, NAK, or timeout          lost
 //	lost      resent                              inFlight
-//	lost      a report shows it after all         held
+//	lost      a NAK tells of it after all         held
 //	held      the responder asks for it again     lost
 //	any       acknowledged                        forgotten
 type packetState uint8

@@ -8,17 +8,17 @@ import (
 	"ipoibd/roce"
 )
 
-// FuzzReport gives a requester with packets in flight an arbitrary report.
-func FuzzReport(f *testing.F) {
-	f.Add(uint8(roce.NAKSequence), uint8(2), []byte{0, 0b110, 1, 0})
-	f.Add(uint8(roce.ACK), uint8(40), []byte{0x80})
-	f.Add(uint8(roce.RNRNAK), uint8(1), []byte{0, 0, 0, 0, 0, 0, 0xff})
-	f.Fuzz(func(t *testing.T, syndrome, number uint8, r []byte) {
+// FuzzAcknowledgement gives a selective requester with packets in flight any AETH.
+func FuzzAcknowledgement(f *testing.F) {
+	f.Add(uint8(roce.NAKSequence), uint8(2), run{3, 7}.encode())
+	f.Add(uint8(roce.ACK), uint8(40), uint32(1))
+	f.Add(uint8(roce.NAKSequence), uint8(1), uint32(1<<24-1))
+	f.Fuzz(func(t *testing.T, syndrome, number uint8, msn uint32) {
 		p := inFlightPeer(t, 40)
 		before := p.qp.flight.bytes
-		err := p.write(roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: roce.Syndrome(syndrome), PSN: sendPSN.Add(int(number)), Payload: r})
+		err := p.write(acknowledgement(roce.Syndrome(syndrome), int(number), msn))
 		if err != nil && p.qp.flight.bytes != before {
-			t.Fatal("a refused report had an effect")
+			t.Fatal("a refused acknowledgement had an effect")
 		}
 		p.wait(10 * ms)
 		p.read()
@@ -63,7 +63,7 @@ func (p *peer) step(action, a, b, c byte) {
 		_ = p.write(roce.Packet{Opcode: roce.OpSendOnly, PSN: early, AckReq: c&1 == 0, Payload: pattern(int(b))})
 	case 9, 10, 11, 12:
 		s := [...]roce.Syndrome{roce.ACK, roce.NAKSequence, roce.NAKSequence, roce.RNRNAK | 2}[action%4]
-		_ = p.write(roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: s, PSN: acked, Payload: []byte{c, b &^ 1, c & b & a}})
+		_ = p.write(roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: s, PSN: acked, MSN: run{int(b % 8), int(c % 4)}.encode()})
 	case 13:
 		_ = p.write(roce.Packet{Opcode: roce.OpCNP})
 	case 14:

@@ -106,7 +106,7 @@ func (p *peer) wait(d time.Duration) {
 // waitForTimer waits for the QP's deadline, and returns how long that took.
 func (p *peer) waitForTimer() time.Duration {
 	p.Helper()
-	if p.qp.Deadline() == roce.Never {
+	if p.qp.Advance(p.now); p.qp.Deadline() == roce.Never {
 		p.Fatal("no timer is running")
 	}
 	d := p.qp.Deadline().Sub(p.now)
@@ -254,22 +254,29 @@ func (p *peer) wantOnly(why string, numbers ...int) {
 	p.wantNoMessage(why)
 }
 
-func (p *peer) reply(s roce.Syndrome, number int, r report) {
-	p.Helper()
-	p.wantErr("acknowledgement", p.write(roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: s, PSN: sendPSN.Add(number), Payload: r}), nil)
+func acknowledgement(s roce.Syndrome, number int, msn uint32) roce.Packet {
+	return roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: s, PSN: sendPSN.Add(number), MSN: msn}
 }
 
-func (p *peer) ack(number int) { p.Helper(); p.reply(roce.ACK, number, nil) }
+func (p *peer) reply(s roce.Syndrome, number int) {
+	p.Helper()
+	p.wantErr("acknowledgement", p.write(acknowledgement(s, number, 0)), nil)
+}
 
-// nak asks for a packet and reports those that are held beyond it.
+func (p *peer) ack(number int) { p.Helper(); p.reply(roce.ACK, number) }
+
+// nak asks for a packet, and tells of those that are held beyond it.
 func (p *peer) nak(number int, held ...int) {
 	p.Helper()
-	var r report
-	if len(held) > 0 {
-		r = newReport(make([]byte, maxReportLen), held[len(held)-1]-number+1)
-		for _, n := range held {
-			r.hold(n - number)
-		}
+	if len(held) == 0 {
+		p.reply(roce.NAKSequence, number)
 	}
-	p.reply(roce.NAKSequence, number, r)
+	for len(held) > 0 {
+		r := run{offset: held[0] - number, length: 1}
+		for r.length < len(held) && held[r.length] == held[0]+r.length {
+			r.length++
+		}
+		held = held[r.length:]
+		p.wantErr("a NAK with a run", p.write(acknowledgement(roce.NAKSequence, number, r.encode())), nil)
+	}
 }

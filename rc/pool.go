@@ -16,7 +16,6 @@ type Message struct {
 	// Flow is the caller's flow hash. Messages of one flow are sent in order.
 	Flow uint32
 
-	opcode roce.Opcode // when it holds one packet that came out of order
 	pooled bool
 	queued roce.Time
 	next   *Message
@@ -60,9 +59,6 @@ type Pool struct {
 	inUse int
 	idle  int // bytes on the free lists
 	free  [classes]*Message
-
-	// report is where the pool's QPs build their repair reports.
-	report [maxReportLen]byte
 }
 
 // NewPool returns a pool that lends up to limit bytes. Messages being received

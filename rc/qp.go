@@ -27,7 +27,7 @@ type QP struct {
 	dcqcn   reactionPoint
 	pacer   pacer
 
-	// The responder receives them: responder.go.
+	// The responder receives them: responder.go, reply.go and hold.go.
 	responder responder
 	notifier  notificationPoint
 
@@ -57,7 +57,7 @@ func New(now roce.Time, cfg Config) *QP {
 		q.overhead = overheadIPv4
 	}
 	if cfg.Selective {
-		q.span = reportSpan(cfg.PathMTU)
+		q.span = selectiveSpan
 	}
 	if cfg.Window > 0 {
 		q.span = min(q.span, max(cfg.Window/q.mtu, 1))
@@ -69,7 +69,7 @@ func New(now roce.Time, cfg Config) *QP {
 	q.window = newWindow(now, q.mtu+q.overhead, q.span)
 	q.dcqcn.params = &q.cfg.DCQCN
 	q.pacer.wakeAt = roce.Never
-	q.responder.expected = cfg.ReceivePSN
+	q.responder = responder{expected: cfg.ReceivePSN, acked: cfg.ReceivePSN}
 	q.notifier.wakeAt = roce.Never
 	return q
 }
@@ -122,6 +122,9 @@ func (q *QP) Next() *Message { return q.responder.whole.pop() }
 // pacer allow, and then any acknowledgement or CNP that is owed. It reports
 // whether it stopped only for the quantum or for lack of room.
 func (q *QP) Transmit(now roce.Time, b *roce.Batch, quantum int) (more bool) {
+	if q.err == nil && now >= q.loss.checkAt {
+		q.detectLoss(now)
+	}
 	if q.err == nil {
 		more = q.transmitData(now, b, quantum)
 	}

@@ -66,7 +66,7 @@ func (q *QP) fill(t *burst, quantum int) (more bool) {
 		case t.sent >= max(quantum, 1):
 			return true
 		case q.flight.lost > 0:
-			// Each repair asks for a report. A go-back-N asks like new data.
+			// Each repair asks for an answer. A go-back-N asks like new data.
 			fits = q.resend(t, q.flight.nextLost(), q.cfg.Selective || q.flight.lost == 1)
 		default:
 			fits = q.sendNew(t)

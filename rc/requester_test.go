@@ -60,7 +60,7 @@ func TestAcknowledgements(t *testing.T) {
 		p.send(1, 0)
 	}
 	p.wantData("four messages", 0, 1, 2, 3)
-	p.reply(0x00, 2, nil) // cumulative, and with a credit count
+	p.reply(0x00, 2) // cumulative, and with a credit count
 	p.ack(0)
 	p.nak(1)
 	p.wantIdle("stale replies are ignored")
@@ -139,7 +139,7 @@ func TestFatalNAK(t *testing.T) {
 		p := newPeer(t)
 		p.send(1, 0)
 		p.read()
-		p.reply(s, 0, nil)
+		p.reply(s, 0)
 		p.wantErr("a fatal NAK", p.qp.Err(), ErrRemote)
 	}
 }
@@ -154,7 +154,7 @@ func TestRNRWaitsTheCodedTime(t *testing.T) {
 	p.send(1, 0)
 	p.read()
 	for code, want := range microseconds { // also more often than any finite count allows
-		p.reply(roce.RNRNAK|roce.Syndrome(code), 0, nil)
+		p.reply(roce.RNRNAK|roce.Syndrome(code), 0)
 		p.nak(0) // drawn by the packet behind
 		p.wait(time.Duration(want)*us - 1)
 		p.wantIdle("the RNR time has not passed")
@@ -168,10 +168,10 @@ func TestRNRRetryLimit(t *testing.T) {
 	p := newPeer(t, func(c *Config) { c.RNRRetries = 1 })
 	p.send(1, 0)
 	p.read()
-	p.reply(roce.RNRNAK|1, 0, nil)
+	p.reply(roce.RNRNAK|1, 0)
 	p.waitForTimer()
 	p.wantData("one retry", 0)
-	p.reply(roce.RNRNAK|1, 0, nil)
+	p.reply(roce.RNRNAK|1, 0)
 	p.wantErr("no second", p.qp.Err(), ErrRNRRetries)
 }
 

@@ -2,33 +2,7 @@ package rc
 
 import "ipoibd/roce"
 
-// reply is what the responder owes. Replies are coalesced: of all that fall due
-// between two calls of Transmit, only the highest is sent, with the state as it
-// is then. E is the expected PSN.
-//
-//	arrival                   action                         reply
-//	E                         accept, then what is held      ACK if AckReq
-//	E, no buffer              refuse                         RNR NAK
-//	E, no buffer, NeverRNR    accept, drop the message       ACK if AckReq
-//	E, invalid or too long    fail                           fatal NAK
-//	behind E                  count as duplicate             ACK
-//	ahead of E                refuse                         NAK, once per gap
-//	ahead of E, selective     hold                           report, if there is news
-//
-// While packets are held, each ACK is sent as a NAK with a report.
-type reply uint8
-
-const (
-	replyNone reply = iota
-	replyACK
-	replyNAK
-	replyRNR
-	replyFatal
-)
-
-// rnrTimer asks for 1.28 ms, about as long as a full pool takes to turn over.
-const rnrTimer = 14
-
+// responder is the receiving half of a QP. Its table of states is at [reply].
 type responder struct {
 	expected roce.PSN
 	msn      uint32
@@ -40,13 +14,13 @@ type responder struct {
 
 	owed      reply
 	fatal     roce.Syndrome
-	refused   int  // packets from E to the highest that was refused
-	nakked    bool // the peer has been told to go back to E
-	starved   bool // E was refused for lack of a buffer
-	duplicate bool // one has arrived since the last reply
+	acked     roce.PSN // E at the last reply
+	told      int      // offset up to which the owed reply has told of runs
+	refused   int      // packets from E to the highest that was refused
+	nakked    bool     // the peer has been told to go back to E
+	starved   bool     // E was refused for lack of a buffer
+	duplicate bool     // one has arrived since the last reply
 }
-
-func (r *responder) owe(kind reply) { r.owed = max(r.owed, kind) }
 
 // isRequest reports whether op is an RC request, served here or not.
 func isRequest(op roce.Opcode) bool {
@@ -87,6 +61,7 @@ func (q *QP) receiveEarly(now roce.Time, p *roce.Packet, ahead int) error {
 	r := &q.responder
 	if q.cfg.Selective && ahead < q.span && len(p.Payload) <= q.mtu {
 		if r.held.has(r.expected, ahead) {
+			r.held.slot(p.PSN).arrived, r.told = r.held.replies, 0 // the peer has not heard of it
 			q.receiveDuplicate()
 			return nil
 		}
@@ -95,9 +70,9 @@ func (q *QP) receiveEarly(now roce.Time, p *roce.Packet, ahead int) error {
 			if p.AckReq || ahead != r.held.span { // a hole opens or closes
 				r.owe(replyACK)
 			}
-			m.opcode = p.Opcode
 			copy(m.Data, p.Payload)
-			r.held.put(r.expected, ahead, m)
+			r.held.put(r.expected, ahead, p.Opcode, m)
+			r.told = 0
 			q.scheduleTrim(now)
 			return nil
 		}
@@ -114,13 +89,13 @@ func (q *QP) receiveEarly(now roce.Time, p *roce.Packet, ahead int) error {
 // acceptHeld goes on, after the expected packet, with those that came before it.
 func (q *QP) acceptHeld() {
 	r := &q.responder
+	r.told = 0
 	// A resend may have got ahead of a copy that was waiting for a buffer.
 	if m := r.held.shift(r.expected.Add(-1)); m != nil {
 		q.cfg.Pool.Put(m)
 	}
 	for r.held.has(r.expected, 0) {
-		m := *r.held.slot(r.expected)
-		if q.accept(m.opcode, m.Data) != nil {
+		if h := r.held.slot(r.expected); q.accept(h.opcode, h.payload.Data) != nil {
 			return
 		}
 		q.cfg.Pool.Put(r.held.shift(r.expected.Add(-1)))
@@ -215,50 +190,6 @@ func (q *QP) reject(s roce.Syndrome, err error) error {
 	return err
 }
 
-// transmitReply adds the owed reply to b, and reports false if b is full.
-func (q *QP) transmitReply(b *roce.Batch) bool {
-	r := &q.responder
-	p := roce.Packet{Opcode: roce.OpAcknowledge, PKey: q.cfg.PKey, DestQPN: q.cfg.RemoteQPN, PSN: r.expected, MSN: r.msn}
-	switch {
-	case r.owed == replyFatal:
-		p.Syndrome = r.fatal
-	case r.owed == replyRNR || r.starved && q.cfg.Selective:
-		p.Syndrome = roce.RNRNAK | rnrTimer
-	case r.owed == replyNAK || r.held.span > 0:
-		p.Syndrome, p.Payload = roce.NAKSequence, q.buildReport()
-	default:
-		p.Syndrome, p.PSN, p.Payload = roce.ACK, r.expected.Add(-1), q.buildReport()
-	}
-	if !b.Add(&q.cfg.Path, &p) {
-		return false
-	}
-	r.owed, r.duplicate = replyNone, false
-	if p.Syndrome == roce.NAKSequence {
-		q.cfg.Counters.SequenceNAKsSent++
-	} else if p.Syndrome.IsRNR() {
-		q.cfg.Counters.RNRNAKsSent++
-	}
-	return true
-}
-
-// buildReport returns the report for the next reply, or nil if it needs none.
-func (q *QP) buildReport() report {
-	r := &q.responder
-	if !q.cfg.Selective || r.held.span == 0 && !r.duplicate {
-		return nil
-	}
-	rep := newReport(q.cfg.Pool.report[:], r.held.span)
-	if r.duplicate {
-		rep[0] = reportDuplicate
-	}
-	for i := 1; i < r.held.span; i++ {
-		if r.held.has(r.expected, i) {
-			rep.hold(i)
-		}
-	}
-	return rep
-}
-
 func (r *responder) close(pool *Pool) {
 	if r.partial != nil {
 		pool.Put(r.partial)
@@ -266,40 +197,10 @@ func (r *responder) close(pool *Pool) {
 	for m := r.whole.pop(); m != nil; m = r.whole.pop() {
 		pool.Put(m)
 	}
-	for _, m := range r.held.ring {
-		if m != nil {
-			pool.Put(m)
+	for _, h := range r.held.ring {
+		if h.payload != nil {
+			pool.Put(h.payload)
 		}
 	}
 	*r = responder{}
-}
-
-// holdBuffer keeps the packets that arrived ahead of the expected one.
-type holdBuffer struct {
-	ring []*Message // by PSN; its length is a power of two
-	span int        // packets from the expected to the highest held, or 0
-}
-
-func (h *holdBuffer) slot(psn roce.PSN) **Message { return &h.ring[int(psn)&(len(h.ring)-1)] }
-
-func (h *holdBuffer) has(expected roce.PSN, ahead int) bool {
-	return ahead < h.span && *h.slot(expected.Add(ahead)) != nil
-}
-
-func (h *holdBuffer) put(expected roce.PSN, ahead int, m *Message) {
-	if ahead >= len(h.ring) {
-		h.ring = regrow(h.ring, expected, ahead+1)
-	}
-	*h.slot(expected.Add(ahead)) = m
-	h.span = max(h.span, ahead+1)
-}
-
-// shift moves past psn, which has just been accepted, and returns its packet
-// if that was held.
-func (h *holdBuffer) shift(psn roce.PSN) *Message {
-	slot := h.slot(psn)
-	m := *slot
-	*slot = nil
-	h.span--
-	return m
 }

@@ -40,9 +40,7 @@ func TestDuplicateIsAcknowledgedNotDelivered(t *testing.T) {
 	packet := request(roce.OpSendOnly, 0, []byte{0})
 	packet.AckReq = false
 	p.wantErr("a duplicate", p.write(packet), nil)
-	if w := p.wantReply("is acknowledged even without AckReq", roce.ACK, 1); len(w.Payload) != 0 {
-		t.Error("a plain peer got a report")
-	}
+	p.wantReply("is acknowledged even without AckReq", roce.ACK, 1)
 	p.wantOnly("each is delivered once", 0, 1)
 	p.wantCount("duplicates", p.counters.DuplicateRequests, 1)
 }
@@ -51,16 +49,16 @@ func TestOneNAKPerGap(t *testing.T) {
 	p := newPeer(t)
 	early := func(n int) { p.wantErr("an early packet", p.write(request(roce.OpSendOnly, n, nil)), ErrSequence) }
 	early(1)
-	if w := p.wantReply("a gap draws a NAK", roce.NAKSequence, 0); len(w.Payload) != 0 {
-		t.Error("a plain peer got a report")
-	}
+	p.wantReply("a gap draws a NAK", roce.NAKSequence, 0)
 	early(2)
 	p.wantIdle("only one")
 	p.writeOnly(0)
 	p.wantReply("nothing was kept", roce.ACK, 0)
 	early(2)
 	p.writeOnly(1)
-	p.wantReply("the NAK still asks for what was refused", roce.NAKSequence, 2)
+	if w := p.wantReply("the NAK still asks for what was refused", roce.NAKSequence, 2); w.MSN != 2 {
+		t.Errorf("a plain peer's NAK has MSN %d, want 2", w.MSN)
+	}
 	p.writeOnly(2)
 	early(4)
 	p.writeOnly(3, 4)

@@ -1,7 +1,8 @@
 package rc
 
 import (
-	"bytes"
+	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -22,24 +23,59 @@ func inFlightPeer(t *testing.T, n int) *peer {
 	return p
 }
 
-func TestHoldsAndReports(t *testing.T) {
-	p := newPeer(t, selective)
-	want := func(why string, s roce.Syndrome, n int, report ...byte) {
-		t.Helper()
-		if w := p.wantReply(why, s, n); !bytes.Equal(w.Payload, report) {
-			t.Fatalf("%s: report %x, want %x", why, w.Payload, report)
+// wantReplies expects acknowledgements, each written as "ACK packet" or "NAK packet MSN".
+func (p *peer) wantReplies(why string, want ...string) {
+	p.Helper()
+	var got []string
+	for _, w := range p.read() {
+		switch n := w.PSN.Sub(receivePSN); {
+		case w.Opcode != roce.OpAcknowledge || w.Len() != 20:
+			p.Fatalf("%s: not a standard acknowledgement: %+v", why, w)
+		case w.Syndrome == roce.NAKSequence:
+			got = append(got, fmt.Sprintf("NAK %d %06x", n, w.MSN))
+		default:
+			got = append(got, fmt.Sprint("ACK ", n))
 		}
 	}
+	if !slices.Equal(got, want) {
+		p.Fatalf("%s: got %q, want %q", why, got, want)
+	}
+}
+
+func TestHoldsAndTellsOfRuns(t *testing.T) {
+	p := newPeer(t, selective)
 	p.writeOnly(0, 2, 3, 10)
-	want("packets 2, 3 and 10 are held", roce.NAKSequence, 1, 0, 0b110, 0b10, 0)
+	p.wantReplies("two packets at offset 1, and one at offset 9", "NAK 1 000802", "NAK 1 004801")
 	p.wantOnly("nothing passes the hole", 0)
+	p.writeOnly(11)
+	p.wantReplies("a run is told again, in case that was lost", "NAK 1 000802", "NAK 1 004802")
+	p.writeOnly(12)
+	p.wantReplies("and again", "NAK 1 000802", "NAK 1 004803")
+	p.writeOnly(13)
+	p.wantReplies("but three times is enough", "NAK 1 004804")
 	p.writeOnly(3)
-	want("a duplicate is flagged", roce.NAKSequence, 1, 0x80, 0b110, 0b10, 0)
+	p.wantReplies("unless a duplicate shows otherwise", "NAK 1 000802", "NAK 1 004804", "ACK 0")
 	p.writeOnly(1)
-	want("the bitmap starts at the next hole", roce.NAKSequence, 4, 0, 0b1000000, 0, 0)
-	p.writeOnly(9, 8, 7, 6, 5, 4)
-	want("with no holes it is a standard ACK", roce.ACK, 10)
-	p.wantOnly("each once and in order", upTo(1, 10)...)
+	p.wantReplies("offsets count from the next hole", "NAK 4 003004")
+	p.writeOnly(9, 8, 7, 6, 5, 4, 4)
+	p.wantReplies("no holes, and an ACK without news for the duplicate", "ACK 13", "ACK 13")
+	p.writeOnly(4)
+	p.wantReplies("one is enough for a duplicate alone", "ACK 13")
+	p.wantOnly("each once and in order", upTo(1, 13)...)
+}
+
+func TestLongRunIsSplit(t *testing.T) {
+	p := newPeer(t, selective)
+	p.writeOnly(upTo(1, 2050)...)
+	p.wantReplies("a length has 11 bits", "NAK 0 000fff", "NAK 0 400003")
+}
+
+func TestRunsOutlastAFullBatch(t *testing.T) {
+	p := newPeer(t, selective)
+	p.batch = roce.NewBatch(0, 1)
+	p.batch.Unsegment()
+	p.writeOnly(1, 3, 5)
+	p.wantReplies("one NAK in each batch", "NAK 0 000801", "NAK 0 001801", "NAK 0 002801")
 }
 
 func TestHoldsOnlyWithinTheWindow(t *testing.T) {
@@ -75,7 +111,7 @@ func TestResendsOnlyHoles(t *testing.T) {
 	p.wantData("the holes, and nothing above the highest held", 2, 5)
 	p.nak(2, 3, 4, 6, 7, 8)
 	p.wait(400 * us)
-	p.wantIdle("a report that left before the resends arrived condemns none")
+	p.wantIdle("a NAK that left before the resends arrived condemns none")
 }
 
 func TestReorderingCostsNoResend(t *testing.T) {
@@ -98,7 +134,7 @@ func TestLostResend(t *testing.T) {
 	p.wantData("the second resend arrived, so the first is lost", 1)
 }
 
-func TestLostTailOrReport(t *testing.T) {
+func TestLostTailOrNAK(t *testing.T) {
 	p := inFlightPeer(t, 8)
 	p.wait(100 * ms)
 	p.wantIdle("on a clean path the peer may only be slow")
@@ -198,21 +234,41 @@ func TestBlackHoleForLargePacketsFails(t *testing.T) {
 	}
 }
 
-func TestBadReports(t *testing.T) {
+func TestBadRuns(t *testing.T) {
 	p := inFlightPeer(t, 4)
-	for why, r := range map[string]report{
-		"holds what was never sent":  {0, 0b10000, 0, 0},
-		"holds the one it asks for":  {0, 0b11, 0, 0},
-		"holds something far beyond": append(make(report, 4095), 1),
+	for why, r := range map[string]run{
+		"holds what was never sent":  {3, 2},
+		"holds the one it asks for":  {0, 2},
+		"is empty":                   {2, 0},
+		"holds something far beyond": {selectiveSpan - 1, maxRunLength},
 	} {
-		err := p.write(roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: roce.NAKSequence, PSN: sendPSN.Add(1), Payload: r})
-		p.wantErr(why, err, ErrBadAck)
+		p.wantErr(why, p.write(acknowledgement(roce.NAKSequence, 1, r.encode())), ErrBadAck)
 	}
 	p.wait(10 * ms)
 	p.wantIdle("they change nothing")
 }
 
-func TestPlainConnectionIgnoresReports(t *testing.T) {
+func TestNAKWithoutARunIsGoBackN(t *testing.T) {
+	p := inFlightPeer(t, 4)
+	p.nak(2)
+	p.wantData("the responder could hold nothing", 2, 3, 4)
+}
+
+func TestNeedlessResendsLengthenTheWait(t *testing.T) {
+	p := inFlightPeer(t, 2)
+	p.qp.loss.reorder = 0
+	p.nak(1, 2)
+	p.wantData("a path that has never reordered is repaired at once", 1)
+	p.ack(2)
+	p.ack(2)
+	p.send(2*testMTU, 0)
+	p.read()
+	p.wait(100 * us)
+	p.nak(3, 4)
+	p.wantIdle("the last resend was a duplicate")
+}
+
+func TestPlainConnectionIgnoresRuns(t *testing.T) {
 	p := newPeer(t)
 	p.send(3*testMTU, 0)
 	p.read()

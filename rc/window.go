@@ -97,15 +97,15 @@ func (w *window) wake(now roce.Time) {
 	w.usedAt = now
 }
 
-// lose notes the loss of a transmission.
-func (w *window) lose(order uint64) {
+// lose notes the loss of a transmission; clustered says that the next was lost too.
+func (w *window) lose(order uint64, clustered bool) {
 	if order <= w.cutOrder {
 		return
 	}
 	w.roundLost++
 	w.sample.packets++
 	w.sample.lost++
-	if order-w.lostOrder <= 2 {
+	if clustered || order == w.lostOrder+2 {
 		w.sample.clustered++
 	}
 	w.lostOrder = order
