@@ -18,11 +18,11 @@ func TestLinux(t *testing.T) {
 	t.Parallel()
 	g := bootGuest(t, linuxModule, "rxe-lab/ipoib-rxe/ipoib-up")
 	for _, u := range underlays {
-		t.Run("CleanLink/"+u.String(), func(t *testing.T) { linuxCleanLink(t, newLinuxLink(t, g, u)) })
+		t.Run("CleanLink/"+u.String(), func(t *testing.T) { linuxCleanLink(newLinuxLink(t, g, u)) })
 	}
 	for _, c := range []struct {
 		name string
-		test func(*testing.T, *linuxLink)
+		test func(*linuxLink)
 	}{
 		{"WeDialFirst", linuxWeDialFirst},
 		{"LinuxDialsFirst", linuxDialsFirst},
@@ -47,17 +47,17 @@ func TestLinux(t *testing.T) {
 		{"Loss/LinuxData", linuxDataLost},
 		{"Loss/LinuxACKs", linuxACKsLost},
 	} {
-		t.Run(c.name, func(t *testing.T) { c.test(t, newLinuxLink(t, g, plainUnderlay)) })
+		t.Run(c.name, func(t *testing.T) { c.test(newLinuxLink(t, g, plainUnderlay)) })
 	}
 }
 
 // linuxCleanLink carries every kind of message, and then has Linux account for it.
-func linuxCleanLink(t *testing.T, l *linuxLink) {
+func linuxCleanLink(l *linuxLink) {
 	d := l.daemon()
 	l.reachBothWays(65520) // The very first packet waits for ARP and the handshake.
 	for _, c := range l.awaitConnections(d, 2) {
 		if c.MTU != 65520 || c.PathMTU != l.pathMTU {
-			t.Errorf("connection %+v, want MTU 65520 and path MTU %d", c, l.pathMTU)
+			l.t.Errorf("connection %+v, want MTU 65520 and path MTU %d", c, l.pathMTU)
 		}
 	}
 	sizes := boundarySizes(l.pathMTU)
@@ -67,10 +67,10 @@ func linuxCleanLink(t *testing.T, l *linuxLink) {
 	l.must(l.pingFromLinux(l.host.Overlay4, linuxPatience, sizes...))
 	l.transferBothWays(l.host.Overlay4, 2<<20)
 	d.Stop()
-	l.guest.run(t, "/usr/bin/ip link set ib0 down")
+	l.guest.run(l.t, "/usr/bin/ip link set ib0 down")
 
 	wire := l.wire()
-	wire.from(l.ours).require(t, frameFirst, frameMiddle, frameLast, frameOnly, frameACK, frameDREQ)
+	wire.from(l.ours).require(l.t, frameFirst, frameMiddle, frameLast, frameOnly, frameACK, frameDREQ)
 	// Linux drops a packet with a bad ICRC in silence, so only this sum shows one.
 	sent, looped := len(wire.from(l.ours)), len(wire.from(l.theirs).of(frameMulticast))
 	l.eventually(func() error {
@@ -79,14 +79,14 @@ func linuxCleanLink(t *testing.T, l *linuxLink) {
 		}
 		return nil
 	})
-	t.Logf("Soft-RoCE accepted all of our %d packets", sent)
+	l.t.Logf("Soft-RoCE accepted all of our %d packets", sent)
 	counters := l.counters("hw_counters")
 	for _, name := range []string{
 		"completer_retry_err", "duplicate_request", "out_of_seq_request", "rcvd_rnr_err", "rcvd_seq_err",
 		"retry_exceeded_err", "retry_rnr_exceeded_err", "send_err", "send_rnr_err",
 	} {
 		if n, ok := counters[name]; n != 0 || !ok {
-			t.Errorf("Soft-RoCE's %s is not zero: %v", name, counters)
+			l.t.Errorf("Soft-RoCE's %s is not zero: %v", name, counters)
 		}
 	}
 }
@@ -103,55 +103,55 @@ func boundarySizes(pathMTU int) []int {
 	return sizes
 }
 
-func linuxWeDialFirst(t *testing.T, l *linuxLink) {
+func linuxWeDialFirst(l *linuxLink) {
 	d := l.daemon()
 	l.must(l.pingLinux(84))
 	l.awaitConnections(d, 2)
 
 	wire := l.wire()
 	ours, theirs := wire.from(l.ours), wire.from(l.theirs)
-	ours.require(t, frameARPRequest, frameREP, frameRTU)
-	theirs.require(t, frameARPReply, frameREQ, frameREP)
+	ours.require(l.t, frameARPRequest, frameREP, frameRTU)
+	theirs.require(l.t, frameARPReply, frameREQ, frameREP)
 	l.requireFirstREQ(wire, l.ours)
-	theirs.require(t, frameKind{"REJ 8", frameReason, "0x0008"})
+	theirs.require(l.t, frameKind{"REJ 8", frameReason, "0x0008"})
 	var prefixes []string
 	for _, req := range ours.of(frameREQ) {
 		prefixes = append(prefixes, req.get(frameServiceID)[:4])
 	}
 	if prefixes[0] != "0x01" || prefixes[len(prefixes)-1] != "0x10" {
-		t.Errorf("we dialled the service ID prefixes %q, want RFC 4755's and then Linux's", prefixes)
+		l.t.Errorf("we dialled the service ID prefixes %q, want RFC 4755's and then Linux's", prefixes)
 	}
 }
 
-func linuxDialsFirst(t *testing.T, l *linuxLink) {
+func linuxDialsFirst(l *linuxLink) {
 	d := l.daemon()
 	l.must(l.pingFromLinux(l.host.Overlay4, linuxPatience, 65520))
 	l.awaitConnections(d, 2)
 	l.requireNeighbour(d, l.host.Overlay4)
 
 	wire := l.wire()
-	wire.from(l.theirs).require(t, frameARPRequest)
-	wire.from(l.ours).require(t, frameARPReply, frameREP, frameREQ, frameRTU)
+	wire.from(l.theirs).require(l.t, frameARPRequest)
+	wire.from(l.ours).require(l.t, frameARPReply, frameREP, frameREQ, frameRTU)
 	l.requireFirstREQ(wire, l.theirs)
 }
 
 // linuxBothDial holds our REQ back until Linux's has arrived. RFC 4755 would
 // have the larger address reject it, but Linux sends only on its own connection.
-func linuxBothDial(qpn string) func(*testing.T, *linuxLink) {
-	return func(t *testing.T, l *linuxLink) {
+func linuxBothDial(qpn string) func(*linuxLink) {
+	return func(l *linuxLink) {
 		d := l.daemon("--qpn", qpn)
 		const req = " @th,104,24 1 @th,352,16 0x10" // to QP1, with REQ as the MAD's attribute
 		held := l.sw.Drop(l.from(l.ours) + req)
 		l.host.Start("ping", "-n", "-i", "0.2", "-w", "60", linuxOverlay4.String())
 		l.eventually(func() error { return positive("REQs of ours", held.Packets()) })
-		l.guest.run(t, "ping -c 1 -W 1 %s >/dev/null 2>&1 &", l.host.Overlay4)
+		l.guest.run(l.t, "ping -c 1 -W 1 %s >/dev/null 2>&1 &", l.host.Overlay4)
 		l.eventually(func() error { return positive("REPs to Linux", l.counter("cm_rx_msgs", "rep")) })
 		held.Remove()
 
 		l.awaitConnections(d, 2)
 		l.reachBothWays(65520)
 		if n := l.counter("cm_rx_msgs", "rej"); n != 0 {
-			t.Errorf("we sent Linux %d REJs", n)
+			l.t.Errorf("we sent Linux %d REJs", n)
 		}
 	}
 }
@@ -163,7 +163,7 @@ func positive(what string, n int) error {
 	return nil
 }
 
-func linuxIPv6WeAsk(t *testing.T, l *linuxLink) {
+func linuxIPv6WeAsk(l *linuxLink) {
 	l.daemon("--addr", l.host.Overlay6.String()+"/64")
 	for _, size := range []int{104, 1280, 65520} {
 		l.must(l.host.PingWithin(linuxOverlay6, size, linuxPatience))
@@ -171,20 +171,20 @@ func linuxIPv6WeAsk(t *testing.T, l *linuxLink) {
 	l.transferBothWays(l.host.Overlay6, 256<<10)
 
 	wire := l.wire()
-	wire.from(l.ours).of(frameDatagram).require(t, frameSolicitation)
-	wire.from(l.theirs).of(frameOnly).require(t, frameAdvertisement) // over RC, against the RFC
+	wire.from(l.ours).of(frameDatagram).require(l.t, frameSolicitation)
+	wire.from(l.theirs).of(frameOnly).require(l.t, frameAdvertisement) // over RC, against the RFC
 }
 
-func linuxIPv6LinuxAsks(t *testing.T, l *linuxLink) {
+func linuxIPv6LinuxAsks(l *linuxLink) {
 	d := l.daemon("--addr", l.host.Overlay6.String()+"/64")
 	l.must(l.pingFromLinux(l.host.Overlay6, linuxPatience, 104, 1280, 65520))
 	l.requireNeighbour(d, l.host.Overlay6)
 
 	wire := l.wire()
-	wire.from(l.theirs).of(frameOnly).require(t, frameSolicitation) // over RC
-	wire.from(l.ours).require(t, frameAdvertisement)
+	wire.from(l.theirs).of(frameOnly).require(l.t, frameSolicitation) // over RC
+	wire.from(l.ours).require(l.t, frameAdvertisement)
 	if n := len(wire.from(l.ours).of(frameOnly).of(frameAdvertisement)); n > 0 {
-		t.Errorf("%d of our advertisements went over RC, which RFC 4755 forbids", n)
+		l.t.Errorf("%d of our advertisements went over RC, which RFC 4755 forbids", n)
 	}
 }
 
@@ -210,81 +210,81 @@ func (l *linuxLink) requireFirstREQ(wire dissection, from netip.Addr) {
 	}
 }
 
-func linuxBroadcast(t *testing.T, l *linuxLink) {
+func linuxBroadcast(l *linuxLink) {
 	const everyone = "198.51.100.255"
 	l.daemon()
-	l.guest.run(t, "echo 0 >/proc/sys/net/ipv4/icmp_echo_ignore_broadcasts")
+	l.guest.run(l.t, "echo 0 >/proc/sys/net/ipv4/icmp_echo_ignore_broadcasts")
 	for _, size := range []string{"992", "8000"} { // One whole datagram, and fragments.
 		l.host.Run("ping", "-n", "-b", "-c", "1", "-W", "30", "-s", size, everyone)
 	}
-	l.guest.run(t, "echo 1 >/proc/sys/net/ipv4/icmp_echo_ignore_broadcasts")
+	l.guest.run(l.t, "echo 1 >/proc/sys/net/ipv4/icmp_echo_ignore_broadcasts")
 	l.host.Sysctl("net.ipv4.icmp_echo_ignore_broadcasts", "0")
 	l.must(l.pingFromLinux(netip.MustParseAddr(everyone), linuxPatience, 1020))
 }
 
 // linuxIdle outwaits the 15 s of silence after which a peer is down. Linux does
 // not answer the Inverse ARP that keeps an ipoibd up.
-func linuxIdle(t *testing.T, l *linuxLink) {
+func linuxIdle(l *linuxLink) {
 	d := l.daemon()
 	l.reachBothWays(84)
 	before := l.awaitConnections(d, 2)
 	time.Sleep(17 * time.Second)
 	l.requireSameConnections(d, before)
 	if d.Metrics().Sum("peer_up") != 1 {
-		t.Error("Linux counts as down")
+		l.t.Error("Linux counts as down")
 	}
 }
 
-func linuxOurMTUSmaller(t *testing.T, l *linuxLink) {
+func linuxOurMTUSmaller(l *linuxLink) {
 	d := l.daemon("--mtu", "9000")
 	l.reachBothWays(9000)
 	before := l.awaitConnections(d, 2)
 	for _, c := range before {
 		if c.MTU != 9000 {
-			t.Errorf("connection %+v, want MTU 9000", c)
+			l.t.Errorf("connection %+v, want MTU 9000", c)
 		}
 	}
 	l.transferBothWays(l.host.Overlay4, 512<<10)
 	// Linux knows our MTU only from our REP. It drops this packet rather than
 	// send it, and then lowers its route's MTU, all the way to a datagram's.
-	l.guest.run(t, "ping -c 1 -W 1 -s 20000 %s || :", l.host.Overlay4)
-	if route := l.guest.run(t, "/usr/bin/ip route get %s", l.host.Overlay4); !strings.Contains(route, " mtu ") {
-		t.Errorf("Linux's route is %q, want an MTU", route)
+	l.guest.run(l.t, "ping -c 1 -W 1 -s 20000 %s || :", l.host.Overlay4)
+	if route := l.guest.run(l.t, "/usr/bin/ip route get %s", l.host.Overlay4); !strings.Contains(route, " mtu ") {
+		l.t.Errorf("Linux's route is %q, want an MTU", route)
 	}
 	l.must(l.pingFromLinux(l.host.Overlay4, linuxPatience, 20000))
 	l.requireSameConnections(d, before)
 }
 
 // linuxManyConnectionsOffered checks that our extension costs Linux nothing.
-func linuxManyConnectionsOffered(t *testing.T, l *linuxLink) {
+func linuxManyConnectionsOffered(l *linuxLink) {
 	d := l.daemon("--connections", "4", "--workers", "2", "--peer", l.theirs.String())
 	l.reachBothWays(65520)
 	l.transferBothWays(l.host.Overlay4, 512<<10)
 	l.awaitConnections(d, 2)
 	if n := l.counter("cm_rx_msgs", "rtu"); n != 1 {
-		t.Errorf("we opened %d connections to Linux, want 1", n)
+		l.t.Errorf("we opened %d connections to Linux, want 1", n)
 	}
 }
 
 // linuxInDatagramMode still accepts our connection, but opens none.
-func linuxInDatagramMode(t *testing.T, l *linuxLink) {
-	l.guest.run(t, "echo datagram >/sys/class/net/ib0/mode")
+func linuxInDatagramMode(l *linuxLink) {
+	l.guest.run(l.t, "echo datagram >/sys/class/net/ib0/mode")
 	d := l.daemon()
 	l.reachBothWays(1020)
 	l.reachBothWays(8000) // Linux fragments what it sends.
 	l.transferBothWays(l.host.Overlay4, 256<<10)
 	l.awaitConnections(d, 1)
 	if n := l.counter("cm_tx_msgs", "req"); n != 0 {
-		t.Errorf("Linux sent %d REQs, so it was not in datagram mode", n)
+		l.t.Errorf("Linux sent %d REQs, so it was not in datagram mode", n)
 	}
 }
 
-func linuxOurDatagramMode(t *testing.T, l *linuxLink) {
+func linuxOurDatagramMode(l *linuxLink) {
 	l.daemon("--mode", "datagram")
 	l.reachBothWays(1020)
 	l.transferBothWays(l.host.Overlay4, 256<<10)
 	if wire := l.wire(); len(wire.of(frameDatagram)) != len(wire) || len(wire.of(frameREQ)) > 0 {
-		t.Errorf("of %d packets only %d are datagrams, %d of them REQs",
+		l.t.Errorf("of %d packets only %d are datagrams, %d of them REQs",
 			len(wire), len(wire.of(frameDatagram)), len(wire.of(frameREQ)))
 	}
 }

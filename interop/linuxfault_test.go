@@ -4,7 +4,6 @@ package interop
 
 import (
 	"slices"
-	"testing"
 	"time"
 
 	"ipoibd/internal/lab"
@@ -23,8 +22,8 @@ func weSend(l *linuxLink) error { return l.host.PingWithin(linuxOverlay4, 9000, 
 
 func linuxSends(l *linuxLink) error { return l.pingFromLinux(l.host.Overlay4, time.Second, 9000) }
 
-func linuxOurRestart(end func(*lab.Daemon), send func(*linuxLink) error) func(*testing.T, *linuxLink) {
-	return func(t *testing.T, l *linuxLink) {
+func linuxOurRestart(end func(*lab.Daemon), send func(*linuxLink) error) func(*linuxLink) {
+	return func(l *linuxLink) {
 		d := l.daemon()
 		l.reachBothWays(9000)
 		end(d)
@@ -49,40 +48,40 @@ func (l *linuxLink) requireSameConnections(d *lab.Daemon, before []lab.Connectio
 	}
 }
 
-func linuxInterfaceDown(t *testing.T, l *linuxLink) {
+func linuxInterfaceDown(l *linuxLink) {
 	d := l.daemon()
 	l.reachBothWays(9000)
-	l.guest.run(t, "/usr/bin/ip link set ib0 down")
+	l.guest.run(l.t, "/usr/bin/ip link set ib0 down")
 	l.eventually(func() error { return positive("DREPs to Linux", l.counter("cm_rx_msgs", "drep")) })
 	if weSend(l) == nil {
-		t.Fatal("Linux answers with its interface down")
+		l.t.Fatal("Linux answers with its interface down")
 	}
 	for _, c := range d.Connections(l.theirs) {
 		if c.State == "established" {
-			t.Errorf("%+v outlives Linux's interface", c)
+			l.t.Errorf("%+v outlives Linux's interface", c)
 		}
 	}
-	l.guest.run(t, "/usr/bin/ip link set ib0 up")
+	l.guest.run(l.t, "/usr/bin/ip link set ib0 up")
 	l.requireRecovery(d, weSend)
 }
 
 // linuxDriverReloaded gives Linux a new UD QPN, and so a new link address and
 // service ID, which it does not announce.
-func linuxDriverReloaded(t *testing.T, l *linuxLink) {
+func linuxDriverReloaded(l *linuxLink) {
 	const address = "cat /sys/class/net/ib0/address"
 	d := l.daemon()
 	l.reachBothWays(9000)
-	before := l.guest.run(t, address)
+	before := l.guest.run(l.t, address)
 	l.unloadDriver()
 	l.loadDriver()
-	if l.guest.run(t, address) == before {
-		t.Fatalf("Linux's link address is still %s", before)
+	if l.guest.run(l.t, address) == before {
+		l.t.Fatalf("Linux's link address is still %s", before)
 	}
 	l.requireRecovery(d, weSend)
 }
 
 // linuxLosesOurData has Soft-RoCE ask for go-back-N from the middle of messages.
-func linuxLosesOurData(t *testing.T, l *linuxLink) {
+func linuxLosesOurData(l *linuxLink) {
 	d := l.daemon()
 	l.reachBothWays(84)
 	before := l.awaitConnections(d, 2)
@@ -94,7 +93,7 @@ func linuxLosesOurData(t *testing.T, l *linuxLink) {
 }
 
 // linuxACKsLost makes us resend on a timer, and Linux discard the duplicate.
-func linuxACKsLost(t *testing.T, l *linuxLink) {
+func linuxACKsLost(l *linuxLink) {
 	d := l.daemon()
 	l.reachBothWays(84)
 	before := l.awaitConnections(d, 2)
@@ -108,19 +107,19 @@ func linuxACKsLost(t *testing.T, l *linuxLink) {
 }
 
 // linuxDataLost ends Linux's connection three times: its retry count is 0.
-func linuxDataLost(t *testing.T, l *linuxLink) {
+func linuxDataLost(l *linuxLink) {
 	d := l.daemon()
 	l.reachBothWays(84)
 	lost := l.sw.Drop(l.from(l.theirs) + linuxMiddles + " numgen inc mod 1000000 { 100, 400, 700 }")
 	l.must(l.transferFromLinux(l.host.Overlay4, 1<<20))
 	if n, reqs := lost.Packets(), l.counter("cm_tx_msgs", "req"); n != 3 || reqs < 2 {
-		t.Errorf("%d packets were lost and Linux dialled %d times, want 3 and at least 2", n, reqs)
+		l.t.Errorf("%d packets were lost and Linux dialled %d times, want 3 and at least 2", n, reqs)
 	}
 	l.requireRecovery(d, linuxSends)
 }
 
 // linuxLosesOurACKs ends Linux's connection by its first ACK timeout.
-func linuxLosesOurACKs(t *testing.T, l *linuxLink) {
+func linuxLosesOurACKs(l *linuxLink) {
 	d := l.daemon()
 	l.reachBothWays(84)
 	lost := l.sw.Drop(l.from(l.ours) + linuxACKs)
