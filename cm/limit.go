@@ -35,9 +35,11 @@ type laneUse struct {
 
 // tally adds n to the count that c's state belongs to.
 func (e *Engine) tally(c *conn, n int) {
-	if c.state == repSent {
+	switch c.state {
+	case repSent:
 		e.lanes[c.Lane].halfOpen += n
-	} else if c.state == dreqSent {
+	case dreqSent:
 		e.lanes[c.Lane].closing += n
+	default:
 	}
 }

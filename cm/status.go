@@ -39,14 +39,19 @@ func (e *Engine) Status(id Peer) PeerStatus {
 		s.LastError = p.lastError.Error()
 	}
 	for _, c := range p.conns {
-		state := StateConnecting
-		if c.state == established {
-			state = StateEstablished
-		} else if c.state == dreqSent {
-			state = StateClosing
-		}
-		s.Connections = append(s.Connections, ConnStatus{c.Conn, state})
+		s.Connections = append(s.Connections, ConnStatus{c.Conn, c.state.public()})
 	}
 	slices.SortStableFunc(s.Connections, func(a, b ConnStatus) int { return a.Lane - b.Lane })
 	return s
+}
+
+func (s state) public() State {
+	switch s {
+	case established:
+		return StateEstablished
+	case dreqSent:
+		return StateClosing
+	default:
+		return StateConnecting
+	}
 }

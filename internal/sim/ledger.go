@@ -15,6 +15,7 @@ import (
 const (
 	protocolAt, serialAt = 9, 28
 	minPacket            = serialAt + 4
+	protocolICMP         = 1
 	protocolUDP          = 17
 )
 
@@ -58,7 +59,8 @@ type record struct {
 }
 
 func (l *ledger) build(r *record) []byte {
-	b := append(l.scratch[:0], noise[r.serial%256:][:r.size]...)
+	l.scratch = append(l.scratch[:0], noise[r.serial%256:][:r.size]...)
+	b := l.scratch
 	clear(b[:minPacket])
 	b[0], b[6], b[8], b[protocolAt] = 0x45, 0x40, 64, protocolUDP
 	be.PutUint16(b[2:], uint16(r.size))
@@ -66,7 +68,6 @@ func (l *ledger) build(r *record) []byte {
 	copy(b[16:], r.to.overlay.AsSlice())
 	be.PutUint16(b[20:], uint16(r.flow))
 	be.PutUint32(b[serialAt:], uint32(r.serial))
-	l.scratch = b
 	return b
 }
 
@@ -100,7 +101,7 @@ func (l *ledger) transmitted(from, to *host, packet []byte) {
 	r.channel, r.psn = channel{from.stack, to, destQPNOf(packet)}, psnOf(packet)
 	// A restarted host may reuse a QPN, but the PSNs will not run on.
 	if last := l.newest[r.channel]; last != nil {
-		if ahead := r.psn.Sub(last.psn); ahead > 0 && ahead <= 1+last.size/int(roce.MinPathMTU)+1 {
+		if ahead := r.psn.Sub(last.psn); ahead > 0 && ahead <= 1+(frame.HeaderLen+last.size)/int(roce.MinPathMTU) {
 			r.previous = last
 		}
 	}
@@ -110,8 +111,8 @@ func (l *ledger) transmitted(from, to *host, packet []byte) {
 // delivered checks a packet that comes out of a TUN.
 func (l *ledger) delivered(to *host, packet []byte) {
 	s := l.sim
-	if len(packet) > protocolAt && packet[protocolAt] == 1 {
-		return // ICMP: too big, or unreachable
+	if len(packet) > protocolAt && packet[protocolAt] == protocolICMP {
+		return // too big, or unreachable
 	}
 	r := l.find(packet)
 	switch {
