@@ -5,7 +5,7 @@ import (
 	"ipoibd/roce"
 )
 
-func (e *Engine) receiveREQ(now roce.Time, p *peer, req *mad.REQ) error {
+func (e *Engine) receiveREQ(now roce.Time, p *peer, req *mad.REQ, maxMTU roce.PathMTU) error {
 	if req.LocalCommID == 0 || !validQPN(req.QPN) {
 		return ErrMalformed
 	}
@@ -28,9 +28,13 @@ func (e *Engine) receiveREQ(now roce.Time, p *peer, req *mad.REQ) error {
 		return nil
 	}
 	theirs := mad.PrivateOf(req)
-	reason, err := e.judgeREQ(p, req, theirs)
+	reason, err := e.judgeREQ(p, req, theirs, maxMTU)
 	if reason == 0 && e.stale(now, p, req.GUID, req.QPN) {
 		reason = mad.ReasonStale
+	}
+	if reason == mad.ReasonPathMTU {
+		e.rejectREQ(p, req, reason, mad.PathMTUARI(maxMTU)...)
+		return nil
 	}
 	if reason != 0 {
 		e.rejectREQ(p, req, reason)
@@ -43,7 +47,7 @@ func (e *Engine) receiveREQ(now roce.Time, p *peer, req *mad.REQ) error {
 }
 
 // judgeREQ returns why a REQ is unacceptable whatever else is going on, or zero.
-func (e *Engine) judgeREQ(p *peer, req *mad.REQ, theirs mad.Private) (mad.Reason, error) {
+func (e *Engine) judgeREQ(p *peer, req *mad.REQ, theirs mad.Private, maxMTU roce.PathMTU) (mad.Reason, error) {
 	_, target, ok := req.ServiceID.IPoIB()
 	lane := int(theirs.Extension.Lane)
 	switch {
@@ -57,7 +61,7 @@ func (e *Engine) judgeREQ(p *peer, req *mad.REQ, theirs mad.Private) (mad.Reason
 		return mad.ReasonTransport, nil
 	case e.shutdown:
 		return mad.ReasonNoResources, nil
-	case req.PathMTU == 0 || req.PathMTU > p.maxMTU:
+	case req.PathMTU == 0 || req.PathMTU > maxMTU:
 		return mad.ReasonPathMTU, nil
 	case theirs.ReceiveMTU < minReceiveMTU || !validQPN(theirs.QPN):
 		return mad.ReasonConsumer, nil
@@ -97,12 +101,8 @@ func (e *Engine) accept(now roce.Time, p *peer, req *mad.REQ, theirs mad.Private
 	return nil
 }
 
-func (e *Engine) rejectREQ(p *peer, req *mad.REQ, reason mad.Reason) {
-	rej := &mad.REJ{Header: req.Reply(), Subject: mad.SubjectREQ, Reason: reason}
-	if reason == mad.ReasonPathMTU {
-		rej.ARI = mad.PathMTUARI(p.maxMTU)
-	}
-	e.sendREJ(p, rej)
+func (e *Engine) rejectREQ(p *peer, req *mad.REQ, reason mad.Reason, ari ...byte) {
+	e.sendREJ(p, &mad.REJ{Header: req.Reply(), Subject: mad.SubjectREQ, Reason: reason, ARI: ari})
 }
 
 // stale reports whether a new REQ or REP names the QP of a connection that is

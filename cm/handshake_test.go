@@ -292,3 +292,14 @@ func TestAConnectionAnswersOnlyToItsPeer(t *testing.T) {
 	equal(s, "short datagram", s.Receive(s.now, s.id, 1024, []byte{1}), ErrMalformed)
 	s.wantIdle("the connection stands")
 }
+
+func TestAcceptingALargerPathMTUDoesNotRaiseOurOwn(t *testing.T) {
+	s := newScript(t, 1)
+	s.prefix, s.maxMTU = mad.PrefixLinux, 512
+	s.connect()
+	ours := want[*mad.REQ](s, "traffic dials")
+	s.maxMTU = 1024
+	s.accepted(0)
+	s.reject(ours, mad.ReasonServiceID)
+	equal(s, "path MTU", want[*mad.REQ](s, "the other service ID is tried").PathMTU, 512)
+}

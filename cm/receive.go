@@ -7,8 +7,9 @@ import (
 	"ipoibd/roce"
 )
 
-// Receive takes a datagram that came to QP1 from a peer whose path carries at
-// most maxMTU. An error is one of this package's, and says why it was dropped.
+// Receive takes a datagram that came to QP1 from a peer, which may ask for a
+// path MTU up to maxMTU. An error is one of this package's, and says why the
+// datagram was dropped.
 func (e *Engine) Receive(now roce.Time, from Peer, maxMTU roce.PathMTU, datagram []byte) error {
 	m, err := mad.Parse(datagram)
 	if err != nil {
@@ -25,8 +26,11 @@ func (e *Engine) Receive(now roce.Time, from Peer, maxMTU roce.PathMTU, datagram
 	defer e.settle(now, p)
 
 	if req, ok := m.(*mad.REQ); ok {
-		p.maxMTU = max(maxMTU, roce.MinPathMTU)
-		return e.receiveREQ(now, p, req)
+		maxMTU = max(maxMTU, roce.MinPathMTU)
+		if !p.wanted || maxMTU < p.maxMTU { // accepting more is no reason to dial with more
+			p.maxMTU = maxMTU
+		}
+		return e.receiveREQ(now, p, req, maxMTU)
 	}
 	c := p.addressee(m)
 	if c == nil {

@@ -55,7 +55,7 @@ func (p *peer) handleCM(now roce.Time, e *cm.Event) {
 	case cm.Opened:
 		p.open(now, e.Conn)
 	case cm.Established:
-		c.Conn, c.established, c.confirmed = e.Conn, true, true
+		c.Conn, c.established, c.confirmed, p.linux = e.Conn, true, true, e.Conn.Linux
 		if isUnicastQPN(c.PeerQPN) {
 			p.qpn, p.offersRC = c.PeerQPN, true
 		}

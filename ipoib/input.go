@@ -28,7 +28,7 @@ func (l *link) receiveDatagram(now roce.Time, from cm.Peer, packet *roce.Packet)
 		p.receiveFrame(now, packet.Payload, packet.SrcQPN)
 		return
 	}
-	if err := l.cm.Receive(now, from, p.pathMTU(), packet.Payload); err != nil {
+	if err := l.cm.Receive(now, from, p.acceptablePathMTU(), packet.Payload); err != nil {
 		l.drop(reasonFor(err, dropBadMAD))
 	}
 	if !l.up {

@@ -68,6 +68,15 @@ func (p *peer) pathMTU() roce.PathMTU {
 	return p.linkPathMTU()
 }
 
+// acceptablePathMTU is the most that p's REQ may ask for. Linux cannot step down,
+// so holding it to what probing has found would stop its small packets too.
+func (p *peer) acceptablePathMTU() roce.PathMTU {
+	if p.linux {
+		return p.linkPathMTU()
+	}
+	return p.pathMTU()
+}
+
 // datagramMTU is the largest IP packet that p takes by UD.
 func (p *peer) datagramMTU() int {
 	mtu := int(p.pathMTU()) - frame.HeaderLen

@@ -36,6 +36,7 @@ type peer struct {
 
 	// What it has told of itself. The QPN is 0 until then.
 	qpn       roce.QPN
+	linux     bool // as its last connection showed
 	offersRC  bool
 	told      frame.Greeting
 	overlay   netip.Addr // an address of its own, to ask it about
