@@ -30,6 +30,8 @@ const (
 	// top of a path that must be probed. Tighter bounds have tests of their own.
 	recoveryLimit = 20 * time.Second
 	roundTime     = 250 * time.Millisecond
+	// drainTime lets a lane that no round has used finish its resends.
+	drainTime = 3 * time.Second
 	// smallPacket fits any datagram.
 	smallPacket = 200
 )
@@ -143,7 +145,7 @@ func agree(a, b *host, ours, theirs []end) bool {
 
 // finish checks that idle hosts hold no buffers, and that they can stop in good order.
 func (s *sim) finish() {
-	s.run(roundTime)
+	s.run(drainTime)
 	// A connection that lingers may hold half a message. Those are left to the audit at power-off.
 	mayLinger := slices.ContainsFunc(s.hosts, func(h *host) bool { return h.kind != ipoibd })
 	for _, h := range s.hosts {

@@ -2,6 +2,7 @@ package sim
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"slices"
@@ -29,6 +30,8 @@ type weather struct {
 	// Every packet is delayed by up to jitter, and stragglers by up to lag.
 	jitter, lag time.Duration
 	straggler   float64
+	// hopMTU, if set, is that of a hop that drops larger packets in silence.
+	hopMTU int
 }
 
 // fabric is one Ethernet segment.
@@ -85,7 +88,7 @@ func (f *fabric) carry(from, to *host, t roce.Train) {
 	if t.Path.Dst.Is4() {
 		headers = 20 + 8
 	}
-	if headers+t.Segment > min(from.linkMTU, to.linkMTU) || f.cuts[[2]*host{from, to}] > 0 ||
+	if headers+t.Segment > min(from.linkMTU, to.linkMTU, cmp.Or(f.hopMTU, to.linkMTU)) || f.cuts[[2]*host{from, to}] > 0 ||
 		s.chance(f.loss) || destQPNOf(t.Data) == roce.QP1 && s.chance(f.cmLoss) {
 		s.logf("    lost")
 		return

@@ -21,16 +21,16 @@ type foreign struct {
 }
 
 type foreignNeighbor struct {
-	ip      netip.Addr
-	addr    frame.LinkAddr // zero until resolved
-	pathMTU roce.PathMTU
-	held    [][]byte
-	// notBefore spaces ARP requests and REQs.
-	notBefore roce.Time
+	ip               netip.Addr
+	addr             frame.LinkAddr // zero until resolved
+	pathMTU          roce.PathMTU
+	held             [][]byte
+	nextARP, nextREQ roce.Time
 }
 
 const (
 	foreignMaxHeld = 8
+	foreignARPLife = 5 * time.Second
 	foreignPause   = 100 * time.Millisecond
 )
 
@@ -88,8 +88,14 @@ func (f *foreign) turn() roce.Time {
 
 // forward sends what n holds, or takes the next step toward that.
 func (f *foreign) forward(n *foreignNeighbor) {
-	resolved := n.addr != frame.LinkAddr{}
-	if resolved && (!n.addr.RC || f.host.kind == refuser) {
+	if f.now() >= n.nextARP {
+		n.nextARP = f.now().Add(foreignPause)
+		f.solicit(n)
+	}
+	if n.addr == (frame.LinkAddr{}) {
+		return
+	}
+	if !n.addr.RC || f.host.kind == refuser {
 		for _, m := range n.held {
 			if len(m) <= int(f.pathMTU()) {
 				f.transmit(n.addr.GID, f.ud.Packet(n.addr.QPN, m))
@@ -101,12 +107,9 @@ func (f *foreign) forward(n *foreignNeighbor) {
 	switch c := f.sendingConn(n.addr); {
 	case c != nil && c.state == foreignEstablished:
 		f.sendHeld(n, c)
-	case c != nil || f.now() < n.notBefore:
-	case resolved:
-		n.notBefore = f.now().Add(foreignPause)
+	case c == nil && f.now() >= n.nextREQ:
+		n.nextREQ = f.now().Add(foreignPause)
 		f.dial(n)
-	default:
-		f.solicit(n)
 	}
 }
 
@@ -168,7 +171,8 @@ func (f *foreign) receiveFrame(message []byte) {
 	if kind != frame.TypeARP || err != nil || a.Op != frame.ARPRequest && a.Op != frame.ARPReply {
 		return
 	}
-	f.neighbor(a.SenderIP).addr = a.SenderLink
+	n := f.neighbor(a.SenderIP)
+	n.addr, n.nextARP = a.SenderLink, f.now().Add(foreignARPLife)
 	if a.Op == frame.ARPRequest && a.TargetIP == f.host.overlay {
 		reply := frame.ARP{Op: frame.ARPReply, SenderLink: f.self(), SenderIP: a.TargetIP, TargetLink: a.SenderLink, TargetIP: a.SenderIP}
 		f.transmit(a.SenderLink.GID, f.ud.Packet(a.SenderLink.QPN, reply.Append(frame.AppendHeader(nil, frame.TypeARP))))

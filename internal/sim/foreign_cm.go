@@ -222,7 +222,7 @@ func (f *foreign) receiveREJ(c *foreignConn, rej *mad.REJ) {
 	switch n := c.neighbor; {
 	case n == nil:
 	case rej.Reason == mad.ReasonServiceID:
-		n.addr = frame.LinkAddr{}
+		n.addr, n.nextARP = frame.LinkAddr{}, f.now()
 	case rej.Reason == mad.ReasonPathMTU && !f.isLinux():
 		n.pathMTU = rej.PathMTU()
 	}

@@ -79,3 +79,18 @@ func TestAPeerIsBackWithinTwoSeconds(t *testing.T) {
 	}
 	t.Logf("slowest of %d: %v", defaultSeeds/6, slowest)
 }
+
+// Linux always dials with its own link's path MTU, whatever a REJ 26 says.
+func TestLinuxCanStillSendAfterAStepDown(t *testing.T) {
+	s := newSim(1)
+	config := settings{qpn: 0x48, mtu: ipoib.MaxMTU, linkMTU: 1500, lanes: 1, workers: 1, group: netip.MustParseAddr("233.252.0.1")}
+	for _, config.kind = range []kind{ipoibd, linux} {
+		s.addHost(false, config).start()
+	}
+	s.fabric.hopMTU = 1000
+	until(t, s, 5*time.Second, s.hosts[:1], func(arrived bool) bool { return arrived })
+	small := s.ledger.send(s.hosts[1], s.hosts[0], 0, smallPacket)
+	if s.run(time.Second); !small.arrived {
+		t.Error("a packet that fits the path did not arrive")
+	}
+}

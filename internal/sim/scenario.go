@@ -122,6 +122,9 @@ func (s *sim) changeWeather() {
 		straggler: pick(s, 0, 0, 0.02, 0.2),
 		lag:       pick(s, 20*ms, 600*ms, 7*time.Second),
 	}
+	if s.chance(0.08) {
+		s.fabric.hopMTU = pick(s, 1000, 1500)
+	}
 	s.logf("weather: %+v", s.fabric.weather)
 }
 

@@ -101,8 +101,8 @@ func TestTheChecksCanFail(t *testing.T) {
 		"a doubled lane": {report(func(e []end) []end { return append(e, e...) }), errLane},
 		"a missing lane": {report(func(e []end) []end { return e[:len(e)/2] }), errDisagree},
 		"another MTU":    {report(func(e []end) []end { e[0].mtu--; return e }), errDisagree},
-		"a buffer held for ever": {func(s *sim) {
-			s.after(2*roundTime+100*ms, func() {
+		"a buffer in use at the end": {func(s *sim) {
+			s.after(2*roundTime+drainTime-100*ms, func() {
 				s.fabric.loss = 1
 				s.ledger.send(s.hosts[0], s.hosts[1], 0, smallPacket)
 			})
