@@ -9,10 +9,15 @@ type Fragmenter struct {
 	done int // bytes already handed out
 }
 
-// Fragment starts on b, whose headers are ip. An IPv6 packet that has no
+// Fragment starts on b, whose headers are ip. A packet that has no
 // identification yet gets id. It reports false if mtu leaves no room for data.
 func Fragment(ip *IP, b []byte, mtu int, id uint32) (Fragmenter, bool) {
 	f := Fragmenter{ip: *ip, head: b[:ip.transport], rest: b[ip.transport:ip.Len]}
+	if ip.DontFragment && ip.offset == 0 && !ip.moreFragments {
+		// Its ID means nothing (RFC 6864), and Linux often leaves it 0. One lost
+		// fragment would then spoil the reassembly of every later packet.
+		f.ip.id = id
+	}
 	if ip.Type == TypeIPv6 {
 		mtu -= fragmentHeadLen
 		f.head = b[:ip.split]
@@ -45,7 +50,7 @@ func (f *Fragmenter) Append(b []byte) []byte {
 			offset |= ipv4MoreFragments
 		}
 		b = append(b, f.rest[:n]...)
-		be.PutUint16(b[start+6:], offset)
+		be.PutUint32(b[start+4:], f.ip.id<<16|uint32(offset))
 		if f.done > 0 {
 			blankUncopiedOptions(b[start+ipv4Len : start+len(f.head)])
 		}

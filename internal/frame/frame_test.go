@@ -128,6 +128,21 @@ func split(t *testing.T, b []byte, mtu int) (pieces [][]byte) {
 	return pieces
 }
 
+func TestFragmentsOfAPacketWithDFGetAnIdentification(t *testing.T) {
+	b := udpPacket(t, false, 1, 3000)
+	be.PutUint32(b[4:], ipv4DontFragment) // and ID 0, as from an unconnected socket
+	sealIPv4(b)
+	pieces := split(t, b, 1020)
+	for _, piece := range pieces {
+		if ip := mustParse(t, piece); ip.id != 77 || ip.DontFragment {
+			t.Errorf("fragment at %d: %+v", ip.offset, ip)
+		}
+	}
+	if len(pieces) < 3 {
+		t.Errorf("%d fragments", len(pieces))
+	}
+}
+
 func TestFragmentsOfFragmentsReassemble(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	for i := range 200 {
