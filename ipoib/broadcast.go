@@ -54,7 +54,13 @@ func (l *link) listeners() *audience {
 		return a
 	}
 	*a = audience{pathMTU: roce.MaxPathMTU, nextSurvey: a.nextSurvey}
-	served := make(map[roce.GID]bool)
+	// A host that is known from several GIDs gets one copy, from one that it answers.
+	chosen := make(map[roce.GID]*peer)
+	for _, p := range l.peerList {
+		if c := chosen[p.key.Remote]; c == nil || p.up && !c.up {
+			chosen[p.key.Remote] = p
+		}
+	}
 	for _, e := range l.gids {
 		g := listeners{from: e}
 		if l.groupSender(e.Device) == e {
@@ -68,10 +74,9 @@ func (l *link) listeners() *audience {
 			if p.up {
 				a.pathMTU = min(a.pathMTU, p.pathMTU())
 			}
-			if !served[p.key.Remote] && !l.reachesByGroup(p) {
+			if chosen[p.key.Remote] == p && !l.reachesByGroup(p) {
 				g.paths = append(g.paths, l.device.path(e, 0, p.key.Remote))
 			}
-			served[p.key.Remote] = true
 		}
 		if len(g.paths) > 0 {
 			g.paths = slices.Clip(g.paths)

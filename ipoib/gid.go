@@ -79,7 +79,7 @@ func (l *link) setGIDs(now roce.Time, gids []*GIDEntry) {
 		copy(a[8:], id[:])
 		l.linkLocal = netip.PrefixFrom(netip.AddrFrom16(a), 64)
 	}
-	l.addListedPeers(now)
+	l.reviewPeers(now)
 	l.introduce(now)
 }
 

@@ -68,8 +68,7 @@ func (l *link) configure(now roce.Time, config LinkConfig) {
 		l.listed[roce.GIDOf(a)] = true
 	}
 	l.cm.Reconfigure(l.receiveMTU(), d.class(), d.config.Window)
-	l.removePeers(now, errNotAllowed, func(p *peer) bool { return !l.admits(p.gid, p.key.Remote) })
-	l.addListedPeers(now)
+	l.reviewPeers(now)
 	data, cnp := d.connClasses()
 	for _, p := range l.peerList {
 		for _, c := range p.conns {

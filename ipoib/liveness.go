@@ -50,7 +50,7 @@ func (l *link) advancePeers(now roce.Time) {
 	if len(l.peerList) >= maxPeers {
 		patience = silenceLimit
 	}
-	l.removePeers(now, errSilent, func(p *peer) bool { return !l.listed[p.key.Remote] && now.Sub(p.lastHeard()) >= patience })
+	l.removePeers(now, errSilent, func(p *peer) bool { return now.Sub(p.lastHeard()) >= patience && !p.permanent() })
 }
 
 func (p *peer) advanceLiveness(now roce.Time) {

@@ -73,18 +73,28 @@ func (l *link) peerFor(now roce.Time, key cm.Peer) *peer {
 	return p
 }
 
-func (l *link) addListedPeers(now roce.Time) {
+// reviewPeers follows a change in who is let in, or in the link's GIDs.
+func (l *link) reviewPeers(now roce.Time) {
 	l.audience.stale = true
+	l.removePeers(now, errNotAllowed, func(p *peer) bool { return !l.admits(p.gid, p.key.Remote) })
+	l.removePeers(now, errSilent, func(p *peer) bool { return l.listed[p.key.Remote] && !p.up && !p.permanent() })
 	for _, a := range l.config.Peers {
-		e := l.gidToward(a.WithZone("").Unmap(), "")
-		if e == nil || l.isLocal(roce.GIDOf(a)) {
+		remote := roce.GIDOf(a)
+		e := l.gidToward(remote.Addr(), "")
+		if e == nil || l.isLocal(remote) {
 			continue
 		}
-		if key := (cm.Peer{Index: e.Index, Local: e.gid(), Remote: roce.GIDOf(a)}); l.peers[key] == nil {
+		if key := (cm.Peer{Index: e.Index, Local: e.gid(), Remote: remote}); l.peers[key] == nil {
 			l.peerFor(now, key)
 			l.introduce(now)
 		}
 	}
+}
+
+// permanent reports whether p stays however long it is silent: it is a listed
+// host, as seen from the GID that is nearest to it.
+func (p *peer) permanent() bool {
+	return p.link.listed[p.key.Remote] && p.link.gidToward(p.key.Remote.Addr(), "") == p.gid
 }
 
 func (l *link) removePeers(now roce.Time, cause error, unwanted func(*peer) bool) {

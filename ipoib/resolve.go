@@ -79,7 +79,17 @@ func (p *peer) receiveARP(now roce.Time, packet []byte) {
 		l.drop(dropBadFrame)
 		return
 	}
-	p.learn(now, a.SenderIP, ours)
+	if a.Op == frame.ARPRequest || !p.isSpareFor(a.SenderIP) {
+		p.learn(now, a.SenderIP, ours)
+	}
+}
+
+// isSpareFor reports whether ip is already reached by another path to the same
+// daemon as p. Every path answers, and traffic must not hop from one to the next.
+func (p *peer) isSpareFor(ip netip.Addr) bool {
+	n := p.link.neighbors.byIP[ip]
+	return n != nil && n.asked == 0 && n.peer != nil && n.peer != p && n.peer.up &&
+		p.greets() && n.peer.told.Instance == p.told.Instance
 }
 
 // receiveND takes a packet from the UD queue pair qpn, which stands in for a
@@ -120,7 +130,7 @@ func (p *peer) advertised(now roce.Time, n *frame.ND, hasLink bool) {
 	}
 	known := p.link.neighbors.byIP[n.Target]
 	switch {
-	case p.claim(now, n.Target):
+	case p.claim(now, n.Target), n.Solicited && p.isSpareFor(n.Target):
 	case known != nil && known.peer == p, hasLink && (n.Override || known == nil || known.peer == nil):
 		p.learn(now, n.Target, false)
 	}
