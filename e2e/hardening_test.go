@@ -94,6 +94,25 @@ func (n *noisyHost) sendREQ() {
 	n.sendMAD(mad.Encode(req))
 }
 
+// confirm answers the REPs that have come, so that the daemon has news to log.
+func (n *noisyHost) confirm() {
+	const headers = 12 + 8 // BTH and DETH
+	buffer := make([]byte, 2048)
+	for {
+		var size int
+		onSocket(n.t, n.socket, func(fd int) error {
+			size, _ = syscall.Read(fd, buffer) // Negative once nothing waits.
+			return nil
+		})
+		if size < 0 {
+			return
+		}
+		if m, err := mad.Parse(buffer[headers:][:mad.Size]); err == nil && m.Attribute() == mad.AttrREP {
+			n.sendMAD(mad.Encode(&mad.RTU{Header: m.Head().Reply()}))
+		}
+	}
+}
+
 // sendARP asks for the daemon's address, in the name of a new one of its own.
 func (n *noisyHost) sendARP() {
 	own := []byte{198, 18, byte(n.random.Uint32()), byte(n.random.Uint32())}
@@ -185,6 +204,7 @@ func TestFloodFromAdmittedHost(t *testing.T) {
 	for round := range rounds {
 		if round%100 == 0 {
 			<-pace.C
+			flooder.confirm()
 		}
 		if round == rounds/2 {
 			receivedAtHalf = stream.Received()
@@ -215,10 +235,11 @@ func TestFloodFromAdmittedHost(t *testing.T) {
 	if peak > memoryLimit {
 		t.Errorf("memory peaked at %d bytes, want under %d", peak, memoryLimit)
 	}
-	if lines > logLimit {
-		t.Errorf("%d log lines, want at most %d", lines, logLimit)
+	if n := len(onA.Connections(c.IPv4)); n > 4+4+64 {
+		t.Errorf("the flooder holds %d connections, want at most 4 established, 4 half-open and 64 closing", n)
 	}
-	if n := len(onA.Connections(c.IPv4)); n > 64 {
-		t.Errorf("the flooder holds %d connections", n)
+	onA.Stop()
+	if lines > logLimit || !strings.Contains(onA.Output(), "suppressed") {
+		t.Errorf("%d log lines, want at most %d, and a count of those suppressed", lines, logLimit)
 	}
 }

@@ -35,6 +35,11 @@ func TestSoakDaemons(t *testing.T) {
 	}
 	sw := lab.NewSwitch(t, lab.Link{NoOffloads: true})
 	a, b := sw.AddHost(), sw.AddHost()
+	// With BBR, a socket whose interface vanishes for a moment can be left with a
+	// timer of minutes. Reno is the one other choice that every namespace has.
+	for _, h := range []*lab.Host{a, b} {
+		h.Sysctl("net.ipv4.tcp_congestion_control", "reno")
+	}
 	loss := sw.Drop(lab.RoCE + " " + lab.Percent(1))
 	survivor, peer := lab.Connect(a, b, "--connections", "2", "--max-rate", "10mbit")
 	streams := []*lab.Stream{a.Stream(b, b.Overlay4), b.Stream(a, a.Overlay4)}

@@ -40,7 +40,8 @@ func installedFiles(manualSuffix string) []string {
 
 func TestPackages(t *testing.T) {
 	h, dist := lab.NewHost(t, "builder"), t.TempDir()
-	runMake(t, "..", "package", "DIST="+dist, "VERSION=v1.2.0-rc1")
+	runMake(t, "..", "build") // Apart, so that bin/ipoibd does not get the made-up version.
+	runMake(t, "..", "--assume-old=build", "package", "DIST="+dist, "VERSION=v1.2.0-rc1")
 	if out := h.Run("env", "-C", dist, "sha256sum", "--check", "SHA256SUMS"); strings.Count(out, ": OK") != 6 {
 		t.Errorf("want checksums of six files, got:\n%s", out)
 	}
@@ -94,11 +95,11 @@ func wantQuietInstallation(t *testing.T, h *lab.Host, deb string) {
 			mkdir -p /run/upper/$dir /run/work/$dir
 			mount -t overlay -o lowerdir=/$dir,upperdir=/run/upper/$dir,workdir=/run/work/$dir overlay /$dir
 		done
-		dpkg --no-triggers --install "$1" >/dev/null
+		dpkg --no-triggers --install "$1" >/run/log 2>&1 || cat /run/log
 		id -un ipoibd
 		ipoibd status >/dev/null 2>&1 || echo stopped
 		find /run/upper/etc -mindepth 1 ! -name 'passwd*' ! -name 'group*' ! -name '*shadow*' ! -name .pwd.lock -printf '%P\n'
-		dpkg --no-triggers --purge ipoibd >/dev/null
+		dpkg --no-triggers --purge ipoibd >/run/log 2>&1 || cat /run/log
 		test -e /usr/bin/ipoibd || echo removed`, "sh", deb)
 	if want := "ipoibd\nstopped\nipoibd\nremoved\n"; out != want {
 		t.Errorf("want a user, no daemon, only the directory in /etc, and a clean removal: %q; got %q", want, out)
