@@ -33,6 +33,7 @@ type baseRTT struct {
 	drainAt   roce.Time     // when to drain if the queue still stands, or 0 if none does
 	drainedAt roce.Time
 	interval  time.Duration
+	fellAt    roce.Time     // end of the last round with half the usual delay
 	lostAt    roce.Time     // end of the last round with much loss
 	unmoved   time.Duration // what the last drain found, if it changed nothing
 
@@ -70,14 +71,18 @@ type round struct {
 func (b *baseRTT) endRound(now roce.Time, r round) bool {
 	rtt, target := r.rtt, r.target
 	if b.draining() {
-		if now >= b.drain.until {
+		if now >= b.drain.until || b.drain.found < target/4 { // too short to hide a queue
 			b.endDrain(now, target)
 		}
 		return true
 	}
 	delay := rtt - b.least
 	standing := b.drainAt != 0
-	if standing && r.limited && (now >= b.drainAt || b.othersDrain(now, delay, target)) {
+	join := b.othersDrain(now, delay, target)
+	if delay < b.delay/2 {
+		b.fellAt = now
+	}
+	if standing && r.limited && (now >= b.drainAt || join) {
 		b.drain = drain{
 			until: now.Add(drainRTTs * rtt), rate: rateOf(r.window, rtt),
 			least: b.least, rtt: b.least + max(b.delay, delay), found: rtt,
@@ -96,16 +101,17 @@ func (b *baseRTT) endRound(now roce.Time, r round) bool {
 	return false
 }
 
-// othersDrain reports whether the delay has just fallen. A slight fall may be
-// noise, and is believed only when a drain is soon due anyway.
+// othersDrain reports whether a steady delay has just fallen. On a busy host it
+// falls all the time. A slight fall may be noise anywhere, and is believed only
+// when a drain is soon due anyway.
 func (b *baseRTT) othersDrain(now roce.Time, delay, target time.Duration) bool {
 	since, shortest := now.Sub(b.drainedAt), b.shortestInterval()
-	return b.delay > target &&
+	return b.delay > target && now.Sub(b.fellAt) >= firstDrain/2 &&
 		(since >= shortest/2 && delay < b.delay/2 || since >= max(b.interval, shortest)/2 && delay < b.delay*3/4)
 }
 
-// endDrain raises the estimate if two drains in a row have left the RTT as it
-// was. Then the delay is distance, or a queue that leaves us next to no share.
+// endDrain raises the estimate if two drains in a row have left the RTT much as
+// it was. Then the delay is distance, or a queue that leaves us a small share.
 func (b *baseRTT) endDrain(now roce.Time, target time.Duration) {
 	d := b.drain
 	b.drain, b.drainedAt = drain{}, now
@@ -114,8 +120,12 @@ func (b *baseRTT) endDrain(now roce.Time, target time.Duration) {
 		b.interval = b.shortestInterval()
 	}
 	b.drainAt = now.Add(b.interval)
+	slight := d.rtt / 16
+	if d.found-b.least > 4*target {
+		slight = d.rtt / 5 // others keep a long queue, and do not drain it
+	}
 	switch {
-	case d.found < d.rtt-d.rtt/16:
+	case d.found < d.rtt-slight:
 		b.unmoved = 0
 	case b.unmoved == 0:
 		b.unmoved = d.found

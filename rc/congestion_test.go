@@ -140,6 +140,21 @@ func TestFabricSharedQueue(t *testing.T) {
 	}
 }
 
+func TestFabricMoreSendersThanTheQueueHasRoomFor(t *testing.T) {
+	t.Parallel()
+	model(t, shallowQueue, func(t *testing.T, f *fabric) {
+		for range 32 {
+			f.connect()
+			f.run(20 * ms)
+		}
+		rates := f.run(2 * time.Second)
+		t.Logf("%d Mbit/s, Jain %.3f, %d drops", total(rates)/Mbit, jain(rates), f.drops)
+		if total(rates) < 180*Mbit || jain(rates) < 0.95 {
+			t.Errorf("want 180 and 0.95; rates %v", rates)
+		}
+	})
+}
+
 func TestFabricBesideLossBasedTCP(t *testing.T) {
 	t.Parallel()
 	for _, senders := range []int{1, 4} {

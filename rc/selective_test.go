@@ -212,7 +212,7 @@ func TestSilentPeerFailsInAboutASecond(t *testing.T) {
 		p.read()
 	}
 	p.wantErr("silence", p.qp.Err(), ErrRetries)
-	if d := p.now.Sub(start); d < 990*ms || d > 1300*ms || p.counters.Retransmitted > 30 {
+	if d := p.now.Sub(start); d < 990*ms || d > 1300*ms || p.counters.Retransmitted > 40 {
 		t.Errorf("failed after %v and %d resends", d, p.counters.Retransmitted)
 	}
 }

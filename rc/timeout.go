@@ -17,8 +17,8 @@ const (
 	lossyPlainTimeout = 10 * time.Millisecond
 	// lossMemory is how long a path counts as lossy after its last loss.
 	lossMemory = 10 * time.Second
-	// maxProbeBackoff keeps the probes frequent enough to find a path's return.
-	maxProbeBackoff = 250 * time.Millisecond
+	// maxProbeBackoff leaves enough probes, before giving up, to outlast heavy loss.
+	maxProbeBackoff = 75 * time.Millisecond
 
 	// A selective connection fails when its oldest packet has survived both
 	// this time, or giveUpRTOs if that is longer, and this many resends.
@@ -74,7 +74,7 @@ func (q *QP) timeoutInterval(now roce.Time) time.Duration {
 		floor = lossy
 	}
 	measured := q.rtt.timeout()
-	return min(max(measured, floor)<<min(q.retry.backoff, 12), max(ceiling, 2*measured))
+	return min(max(measured, floor)<<min(q.retry.backoff, 12), max(ceiling, floor, 2*measured))
 }
 
 // armTimeout starts the timer after a transmission. New data does not restart

@@ -14,8 +14,11 @@ const (
 	minTargetDelay = time.Millisecond
 	queueShare     = 16 << 10
 
+	// jitterPeriod is longer than a busy host keeps a process waiting.
+	jitterPeriod = 12 * time.Millisecond
+
 	initialWindow    = 80 << 10 // a whole message, with its headers
-	minWindowPackets = 4
+	minWindowPackets = 2
 	// idleRestart is the silence after which the window is no longer trusted.
 	idleRestart = time.Second
 
@@ -46,7 +49,7 @@ type window struct {
 
 	// A round ends when a packet that was sent during it arrives.
 	roundStart                uint64        // order of the last transmission before it
-	roundRTT, lastRTT         time.Duration // the least of this round and of the one before
+	roundRTT                  time.Duration // its least sample
 	limited                   bool          // the window has held data back in this round
 	roundDelivered, roundLost int           // packets
 
@@ -54,7 +57,8 @@ type window struct {
 	lostOrder uint64 // of the last loss
 	sample    lossCount
 
-	base baseRTT
+	recent recentRTT
+	base   baseRTT
 }
 
 type lossCount struct{ packets, lost, clustered int }
@@ -63,6 +67,9 @@ func (c lossCount) congested() bool {
 	n := max(c.packets, lossSample)
 	return c.lost > n/heavyLoss || c.clustered > n/clusteredLoss
 }
+
+// worrying reports whether the sample so far looks like one that ends congested.
+func (c lossCount) worrying() bool { return c.lost > 2+c.packets/(2*heavyLoss) }
 
 func newWindow(now roce.Time, packet, span int) window {
 	w := window{packet: packet, ceiling: span * packet, usedAt: now}
@@ -75,7 +82,7 @@ func newWindow(now roce.Time, packet, span int) window {
 // limit returns the most bytes to have in flight.
 func (w *window) limit() int {
 	if w.base.draining() {
-		return min(max(w.base.pipe(), w.floor/2), w.size)
+		return min(max(w.base.pipe(), w.floor), w.size)
 	}
 	return w.size
 }
@@ -127,6 +134,7 @@ func (w *window) delivered(now roce.Time, packets int, order, latest uint64, rtt
 	}
 	if w.sample.congested() {
 		w.cut(float64(w.size), latest)
+		w.base.unmoved = 0 // a delay that comes with overflows is no distance
 	} else if w.roundRTT > 0 {
 		w.adjust(now, latest)
 	}
@@ -134,7 +142,7 @@ func (w *window) delivered(now roce.Time, packets int, order, latest uint64, rtt
 		w.sample = lossCount{}
 	}
 	w.size = min(max(w.size, w.floor), w.ceiling)
-	w.roundStart, w.lastRTT, w.roundRTT = latest, w.roundRTT, 0
+	w.roundStart, w.roundRTT = latest, 0
 	w.limited, w.roundDelivered, w.roundLost = false, 0, 0
 }
 
@@ -143,8 +151,7 @@ func (w *window) adjust(now roce.Time, latest uint64) {
 	if w.base.endRound(now, round{w.roundRTT, target, w.size, w.limited, w.lossy()}) {
 		return
 	}
-	// One late round is a host that did not run, so it takes two to shrink.
-	steady := lowerRTT(w.roundRTT, w.lastRTT)
+	steady := w.recent.add(now, w.roundRTT)
 	delay := max(steady-w.base.least, 0)
 	room := w.room(w.roundRTT, target)
 	switch {
@@ -152,7 +159,7 @@ func (w *window) adjust(now roce.Time, latest uint64) {
 		w.cut(float64(w.size)*float64(delay)/float64(steady), latest)
 	case room < 0:
 		w.size += min(w.room(steady, target), 0) / 2
-	case w.limited:
+	case w.limited && !w.sample.worrying():
 		growth := min(w.step, w.size)
 		if w.roundRTT-w.base.least > target/4 {
 			growth = min(growth, room/2)
@@ -190,6 +197,24 @@ func (w *window) cut(queued float64, latest uint64) {
 // timeout shrinks the window before a go-back-N repeats all of it. That also
 // keeps periodic loss from hitting the same packet every time.
 func (w *window) timeout(latest uint64) { w.cut(float64(w.size), latest) }
+
+// recentRTT tells a queue from a host that did not run for a while: only a queue
+// delays every round, for longer than a scheduler's time slices.
+type recentRTT struct {
+	since             roce.Time
+	current, previous time.Duration // the least of two periods
+}
+
+// add takes a round's RTT, and returns the least over at least two rounds and
+// a jitterPeriod.
+func (r *recentRTT) add(now roce.Time, rtt time.Duration) time.Duration {
+	r.current = lowerRTT(r.current, rtt)
+	least := lowerRTT(r.current, r.previous)
+	if now.Sub(r.since) >= jitterPeriod {
+		*r = recentRTT{since: now, previous: r.current}
+	}
+	return least
+}
 
 // lowerRTT returns the lower of two samples, where 0 means none.
 func lowerRTT(a, b time.Duration) time.Duration {
