@@ -11,7 +11,8 @@ import (
 
 // receiveDatagram takes a UD packet that link.accept has let in.
 func (l *link) receiveDatagram(now roce.Time, from cm.Peer, packet *roce.Packet) {
-	if !l.up && l.peers[from] == nil {
+	// An interface that is down is silent, once it has closed its connections.
+	if !l.up && len(l.cm.Status(from).Connections) == 0 {
 		l.drop(dropInputDown)
 		return
 	}

@@ -125,6 +125,29 @@ func TestSilentPeerGoesDownAndReturns(t *testing.T) {
 	a.wantReach("after its return", b, 100)
 }
 
+func TestInterfaceThatIsDownAcceptsNoConnection(t *testing.T) {
+	s := newSegment(t)
+	a, b := s.add(), s.add()
+	a.wantReach("setting up", b, 100)
+	b.SetInterface(s.now, 0, ipoib.Interface{MTU: ipoib.MaxMTU})
+	s.run(0)
+	a.events = nil
+	for range 150 {
+		a.write(0, a.udp(b.overlay, 1, 100))
+		s.run(100 * time.Millisecond)
+	}
+	if a.reported(ipoib.Connected) {
+		t.Error("it accepted a connection")
+	}
+	if icmp := a.read(); len(icmp) == 0 || icmp[0][20] != 3 || icmp[0][21] != 1 {
+		t.Error("the sender was not told that the host is unreachable")
+	}
+	b.SetInterface(s.now, 0, b.state)
+	s.run(time.Second)
+	b.read()
+	a.wantReach("once it is up", b, 100)
+}
+
 func TestRestartIsNoticedWithoutTraffic(t *testing.T) {
 	s := newSegment(t)
 	a, b := s.add(), s.add()
