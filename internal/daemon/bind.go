@@ -7,6 +7,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/underlay"
+	"ipoibd/roce"
 )
 
 // maxRouteLookups bounds the peers tried in search of one that has a route.
@@ -29,10 +30,13 @@ func underlayFor(host *underlay.Host, settings *config.Interface, peers []netip.
 		}
 	}
 	for _, a := range found {
-		if a.Up {
-			usable = append(usable, a)
-		} else {
+		switch {
+		case !a.Up:
 			missing = append(missing, fmt.Errorf("underlay device %s is down; waiting for it", a.Device))
+		case roce.PathMTUFor(a.MTU) == 0:
+			missing = append(missing, fmt.Errorf("underlay device %s has MTU %d, too small for RoCE; raise it", a.Device, a.MTU))
+		default:
+			usable = append(usable, a)
 		}
 	}
 	return usable, missing

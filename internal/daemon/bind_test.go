@@ -15,6 +15,8 @@ func TestChoiceOfUnderlay(t *testing.T) {
 	a, b := lab.Pair(t, lab.Link{})
 	a.IP("addr add 192.0.2.101/24 dev eth0")
 	a.IP("addr replace fe80::1/64 dev eth0 nodad")
+	lab.Cable(a, "eth1", b, "eth1", lab.Link{MTU: 300})
+	a.IP("addr add 198.51.100.1/24 dev eth1")
 	known := map[string][]netip.Addr{"both.example": {b.IPv4, b.IPv6}}
 
 	for _, test := range []struct{ why, bind, peers, want string }{
@@ -27,6 +29,7 @@ func TestChoiceOfUnderlay(t *testing.T) {
 		{"a name follows the bind", "2001:db8::1", "both.example", "[2001:db8::1] to [2001:db8::2]"},
 		{"no route", "", "203.0.113.1", "no route to a peer"},
 		{"no such address", "192.0.2.7", "", "no underlay device has the address"},
+		{"no room for a packet", "eth1", "", "eth1 has MTU 300, too small"},
 		{"no such device", "eth7", "", "no underlay device eth7"},
 	} {
 		i := config.DefaultInterface("ib0")
