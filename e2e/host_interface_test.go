@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"net/netip"
 	"strings"
 	"testing"
 	"time"
@@ -78,6 +79,20 @@ func TestInterfaceMTUIsRespectedAndShown(t *testing.T) {
 		})
 	}
 	awaitAddresses(t, a)
+}
+
+func TestPacketAboveTheLargestMTUIsCounted(t *testing.T) {
+	t.Parallel()
+	a, b, onA, _ := dualStackPair(t)
+	a.IP("link set ib0 mtu 65535")
+	_, err := a.ListenUDP(a.Overlay4, 0).WriteToUDPAddrPort(make([]byte, 65535-28), netip.AddrPortFrom(b.Overlay4, discardPort))
+	must(t, err)
+	lab.Eventually(t, patience, func() error {
+		if got := dropped(onA, "transmit", "too_big"); got != 1 {
+			return fmt.Errorf("%d packets counted as too big, want 1", got)
+		}
+		return nil
+	})
 }
 
 func TestDeletingTheInterfaceEndsTheDaemon(t *testing.T) {

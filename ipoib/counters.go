@@ -19,6 +19,7 @@ const (
 	DropUnderlayRoute                     // the underlay had no route, address or device
 	DropUnderlayStalled                   // the underlay took nothing for too long
 	DropUnderlayError                     // a send failed in any other way
+	DropTooBig                            // a packet from the TUN was larger than the link can carry
 
 	dropMalformed
 	dropICRC
@@ -44,7 +45,6 @@ const (
 	dropUnresolved
 	dropNoConnection
 	dropHoldFull
-	dropTooBig
 	dropOutputFull
 	dropQueueFull
 	dropQueueDelay
@@ -65,6 +65,7 @@ var dropNames = [dropReasons]Drop{
 	DropUnderlayRoute:   {Direction: transmit, Reason: "underlay_unreachable"},
 	DropUnderlayStalled: {Direction: transmit, Reason: "underlay_stalled"},
 	DropUnderlayError:   {Direction: transmit, Reason: "underlay_error"},
+	DropTooBig:          {Direction: transmit, Reason: "too_big"},
 
 	dropMalformed:         {Direction: receive, Reason: "malformed"},
 	dropICRC:              {Direction: receive, Reason: "icrc"},
@@ -90,7 +91,6 @@ var dropNames = [dropReasons]Drop{
 	dropUnresolved:   {Direction: transmit, Reason: "unresolved"},
 	dropNoConnection: {Direction: transmit, Reason: "no_connection"},
 	dropHoldFull:     {Direction: transmit, Reason: "hold_full"},
-	dropTooBig:       {Direction: transmit, Reason: "too_big"},
 	dropOutputFull:   {Direction: transmit, Reason: "no_buffer"},
 	dropQueueFull:    {Direction: transmit, Reason: "queue_full"},
 	dropQueueDelay:   {Direction: transmit, Reason: "queue_delay"},

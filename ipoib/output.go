@@ -102,7 +102,7 @@ func (l *link) fit(now roce.Time, m outbound, mtu int, emit func(outbound)) {
 		l.split(m, mtu, emit)
 		return
 	}
-	l.drop(dropTooBig)
+	l.drop(DropTooBig)
 	if l.mayAnswer(now, &ip, m) {
 		l.deliver(frame.AppendTooBig(frame.AppendHeader(nil, ip.Type), &ip, m.packet(), told))
 	}
@@ -112,7 +112,7 @@ func (l *link) split(m outbound, mtu int, emit func(outbound)) {
 	ip := m.ip()
 	f, ok := frame.Fragment(&ip, m.packet(), mtu, l.device.random.Uint32())
 	if !ok {
-		l.drop(dropTooBig)
+		l.drop(DropTooBig)
 		return
 	}
 	for f.More() {

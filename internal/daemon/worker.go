@@ -3,6 +3,7 @@ package daemon
 import (
 	"encoding/binary"
 	"errors"
+	"io"
 	"net/netip"
 	"slices"
 	"sync/atomic"
@@ -170,6 +171,8 @@ func (w *worker) readTUN(now roce.Time) {
 			if err != nil {
 				if errors.Is(err, tun.ErrDeleted) {
 					w.queueFds[link].Fd = -1 // or it would poll ready until the supervisor notices
+				} else if errors.Is(err, io.ErrShortBuffer) { // someone has set an MTU above ipoib.MaxMTU
+					w.core.CountDrop(link, ipoib.DropTooBig, 1)
 				}
 				break
 			}
