@@ -2,6 +2,7 @@ package ipoib
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/gaissmai/bart"
 )
@@ -39,13 +40,8 @@ func (t *routeTable) set(state Interface) {
 
 // nextHop returns the neighbour that takes packets for dst, or false if they are for all.
 func (t *routeTable) nextHop(dst netip.Addr) (hop netip.Addr, unicast bool) {
-	if dst.IsMulticast() {
+	if dst.IsMulticast() || slices.Contains(t.broadcasts, dst) {
 		return hop, false
-	}
-	for _, b := range t.broadcasts {
-		if dst == b {
-			return hop, false
-		}
 	}
 	if t.gateways != nil {
 		if gateway, _ := t.gateways.Lookup(dst); gateway.IsValid() {
