@@ -58,12 +58,12 @@ func awaitEcho(t *testing.T, from *lab.Host, to netip.Addr, size int, limit time
 	return lab.Eventually(t, limit, func() error { return from.PingWithin(to, size, 200*time.Millisecond) })
 }
 
-// wantICMP requires that a ping draws an error which ping reports with this text.
-func wantICMP(t *testing.T, from *lab.Host, to netip.Addr, size int, text string) {
+// wantICMP requires that a full-size ping draws an error which ping reports with this text.
+func wantICMP(t *testing.T, from *lab.Host, to netip.Addr, text string) {
 	t.Helper()
-	err := from.PingWithin(to, size, 10*time.Second)
+	err := from.PingWithin(to, 65520, 10*time.Second)
 	if err == nil || !strings.Contains(err.Error(), text) {
-		t.Fatalf("%d bytes to %v: want %q, got: %v", size, to, text, err)
+		t.Fatalf("ping %v: want %q, got: %v", to, text, err)
 	}
 }
 

@@ -23,10 +23,10 @@ func TestEachPeerHasItsOwnMTU(t *testing.T) {
 	}
 
 	// The very first packet to each peer is full size.
-	wantICMP(t, a, b.Overlay4, 65520, "mtu = 9000")
-	wantICMP(t, a, b.Overlay6, 65520, "mtu=9000")
-	wantICMP(t, a, c.Overlay4, 65520, "mtu = 1020")
-	wantICMP(t, a, c.Overlay6, 65520, "mtu=1280")
+	wantICMP(t, a, b.Overlay4, "mtu = 9000")
+	wantICMP(t, a, b.Overlay6, "mtu=9000")
+	wantICMP(t, a, c.Overlay4, "mtu = 1020")
+	wantICMP(t, a, c.Overlay6, "mtu=1280")
 	wantEcho(t, a, b.Overlay4, 9000)
 	wantEcho(t, a, b.Overlay6, 9000)
 	wantEcho(t, a, c.Overlay4, 1020)
@@ -45,7 +45,7 @@ func TestEachPeerHasItsOwnMTU(t *testing.T) {
 	onB.Stop()
 	onB.Restart()
 	forgetMTUs()
-	wantICMP(t, a, b.Overlay4, 65520, "mtu = 9000")
+	wantICMP(t, a, b.Overlay4, "mtu = 9000")
 	wantEcho(t, a, b.Overlay4, 9000)
 }
 
