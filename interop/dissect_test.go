@@ -33,7 +33,7 @@ const (
 
 var frameFields = []string{
 	frameOpcode, frameDestQPN, frameSyndrome, frameAttribute, frameServiceID, frameReason, frameARP, frameICMPv6,
-	"frame.number", "frame.protocols", "ip.src", "ipv6.src", "infiniband.invariant.crc", "_ws.malformed",
+	"frame.number", "frame.protocols", "ip.src", "ipv6.src", "udp.length", "infiniband.invariant.crc", "_ws.malformed",
 }
 
 // A frameKind is a value of a field, as tshark prints it.
@@ -80,8 +80,10 @@ func (f frame) source() string {
 }
 
 // whole reports whether tshark took the frame apart, right up to its ICRC.
+// Version 4.0 stops after a CNP's BTH, so there the length has to do.
 func (f frame) whole() bool {
-	return f.get(frameOpcode) != "" && f.get("infiniband.invariant.crc") != "" && len(f["_ws.malformed"]) == 0
+	complete := f.get("infiniband.invariant.crc") != "" || f.is(frameCNP) && f.get("udp.length") == "40"
+	return f.get(frameOpcode) != "" && complete && len(f["_ws.malformed"]) == 0
 }
 
 // A dissection is the RoCE packets of a capture, in order.

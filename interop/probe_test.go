@@ -17,6 +17,7 @@ import (
 // TestProbeLinux holds the probe to a stack that we did not write. Linux must
 // pass every check but those where it is known to depart from the RFC.
 func TestProbeLinux(t *testing.T) {
+	t.Parallel()
 	g := bootGuest(t, linuxModule, "rxe-lab/ipoib-rxe/ipoib-up")
 	departures := []string{"service-id", "crossing-peer-larger", "private-data", "return-path"}
 
