@@ -58,8 +58,7 @@ func newHostileNetwork(t *testing.T, seed uint64) *hostileNetwork {
 		e := &n.ends[i]
 		e.pool = NewPool(2 << 20)
 		cfg.Pool, cfg.Counters, cfg.Window, cfg.MaxReceive = e.pool, &e.counters, window, len(n.source)
-		cfg.Retries = 20                             // seven in a row do get lost now and then
-		cfg.Mark = func([]byte) bool { return true } // so that the queue drops nothing
+		cfg.Retries = 20 // seven in a row do get lost now and then
 		e.qp = New(0, cfg)
 	}
 	return n
@@ -67,9 +66,9 @@ func newHostileNetwork(t *testing.T, seed uint64) *hostileNetwork {
 
 func (n *hostileNetwork) run() {
 	a, b := &n.ends[0], &n.ends[1]
-	for turn := 0; turn < 40 || !a.qp.Idle() || !b.qp.Idle(); turn++ {
+	for turn := 0; turn < 100 || !a.qp.Idle() || !b.qp.Idle(); turn++ {
 		next := roce.Never
-		if turn < 40 {
+		if turn < 100 {
 			from := n.rng.IntN(2)
 			n.send(&n.ends[from], &n.ends[1-from])
 			next = n.now.Add(100 * us)
@@ -95,6 +94,9 @@ func (n *hostileNetwork) run() {
 }
 
 func (n *hostileNetwork) send(from, to *hostileEnd) {
+	if from.qp.queue.len > codelBacklog {
+		return // a longer queue may drop
+	}
 	data := n.source[n.rng.IntN(len(n.source)):]
 	data = data[:n.rng.IntN(len(data))>>n.rng.IntN(4)]
 	m := from.pool.Get(len(data))

@@ -173,10 +173,11 @@ func (s *sendQueue) retireAll() {
 func (s *sendQueue) control(now roce.Time, f *flow) *Message {
 	for {
 		m := s.take(f)
-		if !f.codel.signal(now, now.Sub(m.queued), f.len) {
+		switch waited := now.Sub(m.queued); {
+		case overdue(waited, f.len):
+		case !f.codel.signal(now, waited, f.len):
 			return m
-		}
-		if s.mark != nil && s.mark(m.Data) {
+		case s.mark != nil && s.mark(m.Data):
 			s.counters.MarkedQueueDelay++
 			return m
 		}

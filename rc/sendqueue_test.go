@@ -74,7 +74,7 @@ func TestStandingQueueIsSignalled(t *testing.T) {
 		"dropped":                  {backlog: 10, dropped: true},
 		"dropped if not markable":  {backlog: 10, mark: func([]byte) bool { return false }, dropped: true},
 		"marked":                   {backlog: 10, mark: func([]byte) bool { return true }, marked: true},
-		"a few slow ones are fine": {backlog: 3},
+		"a few slow ones are fine": {backlog: 5},
 	} {
 		q := newTestQueue(NewPool(32 << 20))
 		q.mark = tc.mark
@@ -88,6 +88,32 @@ func TestStandingQueueIsSignalled(t *testing.T) {
 		if c := q.counters; c.MarkedQueueDelay > 10 != tc.marked || c.DroppedQueueDelay > 10 != tc.dropped {
 			t.Errorf("%s: %d marked and %d dropped", name, c.MarkedQueueDelay, c.DroppedQueueDelay)
 		}
+	}
+}
+
+func TestFloodIsBoundedByDelay(t *testing.T) {
+	q := newTestQueue(NewPool(32 << 20))
+	q.mark = func([]byte) bool { return true }
+	for range 1000 {
+		q.add(1, 1000, 3)
+		q.now = q.now.Add(10 * ms)
+		m := q.pop(q.now)
+		if waited := q.now.Sub(m.queued); waited > maxQueueDelay {
+			t.Fatalf("a message left after %v", waited)
+		}
+		q.pool.Put(m)
+	}
+}
+
+func TestSlowFlowGetsTimeToReact(t *testing.T) {
+	q := newTestQueue(NewPool(32 << 20))
+	for range 20 { // a message takes 40 ms, and the sender's round trip seven of them
+		q.add(1, MaxMessage, 7-q.len)
+		q.now = q.now.Add(40 * ms)
+		q.remove()
+	}
+	if n := q.counters.DroppedQueueDelay; n < 1 || n > 4 {
+		t.Errorf("%d drops in three round trips", n)
 	}
 }
 
