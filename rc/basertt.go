@@ -15,6 +15,10 @@ const (
 	drainBackoff = 10
 	// drainRTTs is long enough for other connections to notice and join in.
 	drainRTTs = 4
+	// An estimate that is too short to hide a queue needs checking only against
+	// a longer route. That is done seldom and briefly, for it stalls the sender.
+	checkInterval = 4 * time.Second
+	checkRTTs     = 2
 	// hiddenQueue is how much of the estimate a drain assumes may be queue.
 	hiddenQueue = 5 * time.Millisecond
 )
@@ -51,6 +55,8 @@ type drain struct {
 
 func (b *baseRTT) draining() bool { return b.drain.until != 0 }
 
+func (b *baseRTT) trusted() bool { return b.least < minTargetDelay/3 }
+
 func (b *baseRTT) shortestInterval() time.Duration { return max(firstDrain, drainSpacing*b.least) }
 
 // pipe returns a window too small to keep any queue.
@@ -83,8 +89,12 @@ func (b *baseRTT) endRound(now roce.Time, r round) bool {
 		b.fellAt = now
 	}
 	if standing && r.limited && (now >= b.drainAt || join) {
+		length := drainRTTs * rtt
+		if b.trusted() && !join {
+			length = checkRTTs * rtt
+		}
 		b.drain = drain{
-			until: now.Add(drainRTTs * rtt), rate: rateOf(r.window, rtt),
+			until: now.Add(length), rate: rateOf(r.window, rtt),
 			least: b.least, rtt: b.least + max(b.delay, delay), found: rtt,
 		}
 		return true
@@ -97,6 +107,9 @@ func (b *baseRTT) endRound(now roce.Time, r round) bool {
 		b.drainAt, b.unmoved = 0, 0
 	} else if !standing {
 		b.drainAt = now.Add(max(b.interval/2, b.shortestInterval()))
+		if b.trusted() {
+			b.drainAt = now.Add(checkInterval / 2)
+		}
 	}
 	return false
 }
@@ -120,6 +133,9 @@ func (b *baseRTT) endDrain(now roce.Time, target time.Duration) {
 		b.interval = b.shortestInterval()
 	}
 	b.drainAt = now.Add(b.interval)
+	if b.trusted() {
+		b.drainAt = now.Add(checkInterval)
+	}
 	slight := d.rtt / 16
 	if d.found-b.least > 4*target {
 		slight = d.rtt / 5 // others keep a long queue, and do not drain it
@@ -128,7 +144,7 @@ func (b *baseRTT) endDrain(now roce.Time, target time.Duration) {
 	case d.found < d.rtt-slight:
 		b.unmoved = 0
 	case b.unmoved == 0:
-		b.unmoved = d.found
+		b.unmoved, b.drainAt = d.found, now.Add(b.shortestInterval())
 	default:
 		b.least, b.unmoved = max(b.least, min(d.found, b.unmoved)), 0
 	}
