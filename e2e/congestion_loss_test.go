@@ -83,17 +83,16 @@ func TestEachKindOfLossIsRepaired(t *testing.T) {
 
 func TestReorderedPacketsArriveOnceAndInOrder(t *testing.T) {
 	t.Parallel()
-	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
-	// Packets whose PSN ends in a zero nibble take a slow way round, by a second cable.
-	lab.Cable(a, "slow", b, "slow", lab.Link{NoOffloads: true})
+	s := lab.NewSwitch(t, lab.Link{NoOffloads: true})
+	a, b := s.AddHost(), s.AddHost()
+	// Packets whose PSN ends in a zero nibble take a second, slow cable to the switch.
+	lab.Cable(a, "slow", s.Host, "slow", lab.Link{NoOffloads: true})
+	s.IP("link set dev slow master br0")
+	s.IP("link set dev slow type bridge_slave learning off flood off bcast_flood off mcast_flood off")
 	a.Run("tc", "qdisc", "add", "dev", "slow", "root", "tbf", "rate", "10mbit", "burst", "1600", "limit", "100000")
-	b.IP("link set eth0 address 02:00:00:00:00:02")
-	b.IP("link set slow address 02:00:00:00:00:02")
-	b.Sysctl("net.ipv4.conf.all.rp_filter", "0")
-	b.Sysctl("net.ipv4.conf.slow.rp_filter", "0")
 	a.Run("nft", "table netdev detour { chain out { type filter hook egress device eth0 priority 0; "+
 		withOpcode(roce.OpSendMiddle)+" @th,156,4 0 fwd to slow; }; }")
-	_, onB := lab.Connect(a, b)
+	_, onB := lab.Connect(a, b, "--no-gso") // or the rule would see whole trains
 
 	wantOnceInOrder(t, a, b, 50, 40_000)
 	must(t, a.Transfer(b, b.Overlay4, 4<<20))

@@ -63,6 +63,7 @@ func testIncast(t *testing.T, f *fabric) {
 func TestFabricLongLossyPath(t *testing.T) {
 	t.Parallel()
 	cfg := fabricConfig{mtu: 1024, nic: 10 * Gbit, port: Gbit, buffer: 1 << 20, delay: 10 * ms, loss: 0.001, wake: 50 * us}
+	cfg.window = 4 << 20
 	model(t, cfg, func(t *testing.T, f *fabric) {
 		c := f.connect()
 		f.run(500 * ms)

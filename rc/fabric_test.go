@@ -45,6 +45,7 @@ type fabricConfig struct {
 	loss    float64       // each way
 	wake    time.Duration // a host reacts after up to this long
 	maxRate Rate
+	window  int
 	mark    func(f *fabric, size int) bool
 	// A sender with xoff bytes at the port is paused until half have left.
 	xoff int
@@ -104,6 +105,7 @@ func (f *fabric) connect() *conn {
 func (f *fabric) newHost(c *conn, cfg Config) *host {
 	h := &host{conn: c, pool: NewPool(32 << 20), wakeAt: roce.Never}
 	cfg.Pool, cfg.Counters, cfg.MaxRate = h.pool, &h.counters, f.maxRate
+	cfg.Window = f.window
 	h.qp = New(f.now, cfg)
 	h.turn = func() {
 		if h.wakeAt == f.now { // else an earlier wake-up has replaced this one

@@ -114,10 +114,11 @@ func (q *QP) resend(t *burst, i int, ask bool) bool {
 
 // sendProbe resends the latest packet, whatever the window and the pacer say.
 // Whichever copy arrives, the answer shows the fate of all the others. Should
-// that not help, the oldest goes too: the responder needs no spare buffer for it.
+// that not help, the oldest goes too: all waits for it, and it needs no spare buffer.
 func (q *QP) sendProbe(t *burst) bool {
 	i := q.flight.latest()
-	if q.retry.unanswered && i != 0 && !q.resend(t, 0, true) || !q.resend(t, i, true) {
+	stuck := q.retry.unanswered || q.retry.attempts >= giveUpAttempts
+	if stuck && i != 0 && !q.resend(t, 0, true) || !q.resend(t, i, true) {
 		return false
 	}
 	q.retry.probe, q.retry.unanswered, q.loss.probeOrder = false, true, q.flight.order

@@ -193,6 +193,23 @@ func TestStalledPeerCostsOnlyProbes(t *testing.T) {
 	}
 }
 
+func TestProbesTurnToTheOldestWhenRepairsKeepFailing(t *testing.T) {
+	p := inFlightPeer(t, 20)
+	p.waitForTimer()
+	p.wantData("a probe", 20)
+	p.wait(100 * us)
+	p.nak(1, 20)
+	p.wantData("the repair, which is lost whole", upTo(1, 19)...)
+	p.waitForTimer()
+	p.wantData("a probe", 19)
+	p.wait(100 * us)
+	p.nak(1, 19, 20)
+	p.wait(ms / 2)
+	p.wantData("another repair, lost again", upTo(1, 18)...)
+	p.waitForTimer()
+	p.wantData("probes bring news, but free nothing", 1, 18)
+}
+
 func TestBlockedDeviceCausesNoStorm(t *testing.T) {
 	p := inFlightPeer(t, 40)
 	p.wait(time.Minute)
