@@ -63,7 +63,7 @@ func testIncast(t *testing.T, f *fabric) {
 func TestFabricLongLossyPath(t *testing.T) {
 	t.Parallel()
 	cfg := fabricConfig{mtu: 1024, nic: 10 * Gbit, port: Gbit, buffer: 1 << 20, delay: 10 * ms, loss: 0.001, wake: 50 * us}
-	cfg.window = 4 << 20
+	cfg.window = 8 << 20 // the daemon's, when it gets the socket buffer that it asks for
 	model(t, cfg, func(t *testing.T, f *fabric) {
 		c := f.connect()
 		f.run(500 * ms)

@@ -20,7 +20,7 @@ const (
 	// maxGIDs bounds the GID table, and with it the sockets.
 	maxGIDs = 128
 	// ampleBuffer is a receive buffer that is not worth a warning.
-	ampleBuffer = underlay.DefaultBuffer / 2
+	ampleBuffer = underlay.DefaultBuffer / 4
 )
 
 // A gid is an entry of the GID table, with its sockets.

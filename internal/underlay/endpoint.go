@@ -14,8 +14,9 @@ import (
 )
 
 const (
-	// DefaultBuffer is the receive buffer asked for, in bytes.
-	DefaultBuffer = 8 << 20
+	// DefaultBuffer is the receive buffer asked for, in bytes. Half of it is
+	// the window, which repair at 1 Gbit/s over 20 ms needs: three round trips.
+	DefaultBuffer = 16 << 20
 	// sendBuffer bounds what waits in the kernel for a paused or slow device.
 	sendBuffer = 2 << 20
 
