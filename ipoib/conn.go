@@ -62,6 +62,7 @@ func (p *peer) handleCM(now roce.Time, e *cm.Event) {
 		p.refused, p.refusal = p.refused && c.ReceiveOnly, pendingRefusal{}
 		p.report(Event{Kind: Connected, Lane: c.Lane, MTU: c.mtu(), PathMTU: c.PathMTU})
 		p.assignSlots()
+		p.startHandover(now)
 		p.flush(now)
 	case cm.Closed:
 		p.close(now, c, e.Err)
@@ -117,6 +118,7 @@ func (p *peer) close(now roce.Time, c *conn, cause error) {
 	if c.established {
 		p.report(Event{Kind: Disconnected, Lane: c.Lane, Cause: cause})
 	}
+	resume := p.cancelHandover()
 	// What was never sent can still go by another connection.
 	for _, m := range c.qp.Close() {
 		if l.running() && !p.removed {
@@ -125,6 +127,9 @@ func (p *peer) close(now roce.Time, c *conn, cause error) {
 			l.drop(dropClosed)
 		}
 		c.worker.pool.Put(m)
+	}
+	if resume && !p.removed {
+		p.flush(now)
 	}
 	if p.held.len() > 0 && !p.removed {
 		l.cm.Connect(now, p.key, p.qpn, p.pathMTU())

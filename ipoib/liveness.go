@@ -44,6 +44,7 @@ func (l *link) advancePeers(now roce.Time) {
 		p.advanceLiveness(now)
 		p.advancePath(now)
 		p.advanceRefusal(now)
+		p.advanceHandover(now)
 		p.advanceHold(now)
 	}
 	patience := forgetAfter

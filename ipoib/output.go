@@ -61,6 +61,10 @@ func (l *link) output(now roce.Time, m outbound) {
 // send sends m by a connection or as a datagram, or holds it until there is a connection.
 func (p *peer) send(now roce.Time, m outbound) {
 	l := p.link
+	if p.handover != nil {
+		l.hold(now, &p.held, m)
+		return
+	}
 	if c := p.slots[m.flow.slot()].conn(); c != nil {
 		l.fit(now, m, c.mtu(), func(m outbound) {
 			if kept := m.copyTo(c.worker.pool); kept != nil {

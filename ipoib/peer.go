@@ -53,6 +53,7 @@ type peer struct {
 	doubted roce.Time // when a connection last failed
 	removed bool
 
+	handover   *conn // what held packets wait for, if not a new connection
 	nextDisown roce.Time
 }
 

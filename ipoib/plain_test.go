@@ -1,0 +1,157 @@
+package ipoib_test
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"ipoibd/internal/frame"
+	"ipoibd/internal/mad"
+	"ipoibd/roce"
+)
+
+// plainPeer is a scripted RFC 4755 peer of one host. It answers ARP requests and
+// DREQs, acknowledges data, and knows no extension.
+type plainPeer struct {
+	host      *host
+	link      frame.LinkAddr
+	addresses []netip.Addr
+	// conns holds the host's QPN for each of its own.
+	conns   map[roce.QPN]roce.QPN
+	lastQPN roce.QPN
+
+	reject mad.Reason // its answer to every REQ, if any
+	reqs   int
+	// got lists the QPN at which each IP packet arrived.
+	got []roce.QPN
+}
+
+var plainOverlay = netip.MustParseAddr("198.51.100.2")
+
+// newPlainPeer takes the place of the second host.
+func newPlainPeer(h *host) *plainPeer {
+	p := &plainPeer{
+		host: h, link: frame.LinkAddr{RC: true, QPN: 0x48, GID: roce.GIDOf(underlayOf(2))},
+		addresses: []netip.Addr{plainOverlay}, conns: map[roce.QPN]roce.QPN{}, lastQPN: 0x100,
+	}
+	h.segment.hosts, h.segment.passes = []*host{h}, p.receive
+	return p
+}
+
+func (p *plainPeer) receive(t *roce.Train) bool {
+	var r roce.Reader
+	var packet roce.Packet
+	for r.Reset(t); t.Path.Dst == p.link.GID && r.More(); {
+		if err := r.Next(&packet); err != nil {
+			p.host.segment.Fatal(err)
+		}
+		kind, body, _ := frame.Parse(packet.Payload)
+		switch remote, open := p.conns[packet.DestQPN]; {
+		case packet.DestQPN == roce.QP1:
+			p.receiveMAD(packet.Payload)
+		case kind == frame.TypeARP:
+			if a, _ := frame.ParseARP(body); a.Op == frame.ARPRequest && slices.Contains(p.addresses, a.TargetIP) {
+				p.arp(frame.ARPReply, a.TargetIP, a.SenderIP)
+			}
+		case kind != frame.TypeIPv4:
+		case open:
+			p.send(roce.Packet{Opcode: roce.OpAcknowledge, DestQPN: remote, Syndrome: roce.ACK, PSN: packet.PSN})
+			fallthrough
+		case packet.Opcode.IsUD():
+			p.got = append(p.got, packet.DestQPN)
+		}
+	}
+	return false
+}
+
+func (p *plainPeer) receiveMAD(datagram []byte) {
+	switch m, _ := mad.Parse(datagram); m := m.(type) {
+	case *mad.REQ:
+		if p.reqs++; p.reject != 0 {
+			p.manage(&mad.REJ{Header: m.Reply(), Reason: p.reject})
+		}
+	case *mad.REP:
+		p.conns[p.lastQPN] = m.QPN
+		p.manage(&mad.RTU{Header: m.Reply()})
+	case *mad.DREQ:
+		delete(p.conns, m.RemoteQPN)
+		p.manage(&mad.DREP{Header: m.Reply()})
+	}
+}
+
+func (p *plainPeer) send(packet roce.Packet) {
+	b := roce.NewBatch(0, 1)
+	packet.PKey = roce.DefaultPKey
+	b.Add(&roce.Path{Src: p.link.GID, Dst: roce.GIDOf(p.host.underlay), SrcPort: 0xc000, DstPort: roce.Port}, &packet)
+	p.host.Worker(0).Receive(p.host.segment.now, &b.Trains()[0])
+}
+
+func (p *plainPeer) manage(m mad.Message) {
+	mad.Private{QPN: p.link.QPN, ReceiveMTU: 65524}.Put(m)
+	p.send(roce.UD{QPN: roce.QP1, QKey: roce.QP1QKey}.Packet(roce.QP1, mad.Encode(m)))
+}
+
+func (p *plainPeer) arp(op frame.ARPOp, sender, target netip.Addr) {
+	a := frame.ARP{Op: op, SenderLink: p.link, SenderIP: sender, TargetIP: target}
+	p.send(roce.UD{QPN: p.link.QPN, QKey: 0xb1b}.Packet(roce.MulticastQPN, a.Append(frame.AppendHeader(nil, frame.TypeARP))))
+}
+
+// dial opens a connection, and returns its own QPN.
+func (p *plainPeer) dial() roce.QPN {
+	p.lastQPN++
+	p.manage(&mad.REQ{
+		Header: mad.Header{LocalCommID: mad.CommID(p.lastQPN)}, ServiceID: mad.PrefixRFC.Service(p.host.link().QPN),
+		GUID: 1, QPN: p.lastQPN, Transport: mad.TransportRC, PKey: roce.DefaultPKey, PathMTU: 1024,
+		AckTimeout: 19, RetryCount: 7, RNRRetryCount: 7, LocalGID: p.link.GID, RemoteGID: roce.GIDOf(p.host.underlay),
+	})
+	p.host.segment.run(0)
+	return p.lastQPN
+}
+
+// carry has the host send it a packet, and returns where packets have arrived after the wait.
+func (p *plainPeer) carry(wait time.Duration) []roce.QPN {
+	p.got = nil
+	p.host.write(0, p.host.udp(plainOverlay, 1, 100))
+	p.host.segment.run(wait)
+	return p.got
+}
+
+func (p *plainPeer) wantCarried(why string, wait time.Duration, qpn roce.QPN) {
+	s := p.host.segment
+	s.Helper()
+	if got := p.carry(wait); !slices.Equal(got, []roce.QPN{qpn}) {
+		s.Fatalf("%s: arrived at %v, want %v: %+v", why, got, qpn, p.host.link().Peers[0])
+	}
+}
+
+func TestPlainPeerRestartsWithDataOutstanding(t *testing.T) {
+	a := newSegment(t).add()
+	p := newPlainPeer(a)
+	p.wantCarried("setting up", 0, p.dial())
+	clear(p.conns)
+	p.carry(time.Millisecond)
+	p.wantCarried("after the restart", 500*time.Millisecond, p.dial())
+	if c := a.link().Peers[0].Connections; len(c) != 1 {
+		t.Errorf("the old connection lingers: %+v", c)
+	}
+}
+
+func TestPlainPeerOpensASecondConnectionWithDataOutstanding(t *testing.T) {
+	s := newSegment(t)
+	p := newPlainPeer(s.add())
+	first := p.dial()
+	p.wantCarried("setting up", 0, first)
+	remote := p.conns[first]
+	delete(p.conns, first) // which delays the ACK
+	p.carry(time.Millisecond)
+	p.conns[first] = remote
+	second := p.dial()
+	if got := p.carry(50 * time.Millisecond); len(got) != 0 {
+		t.Fatalf("a packet overtook the unacknowledged one, at %v", got)
+	}
+	p.send(roce.Packet{Opcode: roce.OpAcknowledge, DestQPN: remote, Syndrome: roce.ACK, PSN: 1})
+	if s.run(time.Second); !slices.Equal(p.got, []roce.QPN{second}) || len(p.conns) != 2 {
+		t.Errorf("arrived at %v, want %v, with both of %v open", p.got, second, p.conns)
+	}
+}
