@@ -55,10 +55,8 @@ func (p *peer) handleCM(now roce.Time, e *cm.Event) {
 	case cm.Opened:
 		p.open(now, e.Conn)
 	case cm.Established:
-		c.Conn, c.established, c.confirmed, p.linux = e.Conn, true, true, e.Conn.Linux
-		if isUnicastQPN(c.PeerQPN) {
-			p.qpn, p.offersRC = c.PeerQPN, true
-		}
+		c.Conn, c.established, c.confirmed = e.Conn, true, true
+		p.identifyBy(c)
 		p.refused, p.refusal = p.refused && c.ReceiveOnly, pendingRefusal{}
 		p.report(Event{Kind: Connected, Lane: c.Lane, MTU: c.mtu(), PathMTU: c.PathMTU})
 		p.assignSlots()
@@ -72,8 +70,8 @@ func (p *peer) handleCM(now roce.Time, e *cm.Event) {
 	case cm.Refused:
 		p.suspectRefusal(now, e.Err)
 	case cm.Resolve:
-		if p.overlay.IsValid() {
-			p.link.solicitAll(p.overlay)
+		if len(p.overlays) > 0 {
+			p.link.solicitAll(p.overlays[0])
 		}
 	}
 }
@@ -131,7 +129,7 @@ func (p *peer) close(now roce.Time, c *conn, cause error) {
 	if resume && !p.removed {
 		p.flush(now)
 	}
-	if p.held.len() > 0 && !p.removed {
+	if p.held.len() > 0 && !p.removed && p.wantsConnection() {
 		l.cm.Connect(now, p.key, p.qpn, p.pathMTU())
 	} else if c.established && len(p.conns) == 0 {
 		// Connections are on demand: the next packet dials again.

@@ -2,6 +2,7 @@ package ipoib
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"ipoibd/internal/frame"
@@ -61,12 +62,14 @@ func (p *peer) advanceLiveness(now roce.Time) {
 		p.report(Event{Kind: PeerDown})
 		l.cm.Disconnect(now, p.key, errSilent)
 	}
-	if p.idle(now) {
-		l.cm.Disconnect(now, p.key, errIdle)
-	}
+	p.closeIdle(now)
 	if now.Sub(max(heard, p.asked)) >= askInterval && !p.path.probing() {
+		if p.asked > heard && p.up && !p.greets() {
+			p.askEveryWay(now)
+		} else {
+			p.ask(now, 0)
+		}
 		p.asked = now
-		p.ask(now, 0)
 	}
 	l.wakeAbout(max(heard, p.asked, now.Add(time.Millisecond-askInterval)).Add(askInterval))
 	if p.up {
@@ -74,21 +77,28 @@ func (p *peer) advanceLiveness(now roce.Time) {
 	}
 }
 
-func (p *peer) idle(now roce.Time) bool {
-	for _, c := range p.conns {
-		if now.Sub(c.used) < idleLimit {
-			return false
+// closeIdle ends what has had no traffic for idleLimit. Lanes close together,
+// since one alone would be refilled.
+func (p *peer) closeIdle(now roce.Time) {
+	busy := func(c *conn) bool { return now.Sub(c.used) < idleLimit }
+	if slices.ContainsFunc(p.conns, busy) {
+		for _, c := range p.conns {
+			if !busy(c) && !c.Extended && c != p.slots[0].target {
+				p.link.cm.Fail(now, c.LocalQPN, errIdle)
+			}
 		}
+	} else if now >= p.giveUp && (len(p.conns) > 0 || p.giveUp != 0) {
+		p.giveUp = 0
+		p.link.cm.Disconnect(now, p.key, errIdle)
 	}
-	return len(p.conns) > 0
 }
 
 // ask sends p a question of at least size bytes that it will answer. Inverse
 // ARP needs no address and tells the most, but Linux does not speak it.
 func (p *peer) ask(now roce.Time, size roce.PathMTU) {
 	l := p.link
-	if !p.greets() && p.overlay.IsValid() {
-		if p.solicit(p.overlay, size); p.up {
+	if !p.greets() && len(p.overlays) > 0 {
+		if p.solicit(p.overlays[0], size); p.up {
 			return
 		}
 	}
@@ -103,6 +113,17 @@ func (p *peer) ask(now roce.Time, size roce.PathMTU) {
 		}
 	default:
 		p.signalAt(roce.MulticastQPN, l.inquiry(p.self(), p.greeting()))
+	}
+}
+
+// askEveryWay is for when much hangs on the answer. The address that ask uses may
+// have moved, or another stack may have taken an ipoibd's place.
+func (p *peer) askEveryWay(now roce.Time) {
+	if p.greets() || len(p.overlays) == 0 {
+		p.ask(now, 0)
+	}
+	for _, ip := range p.overlays {
+		p.solicit(ip, 0)
 	}
 }
 

@@ -95,7 +95,7 @@ func (p *peer) learn(now roce.Time, ip netip.Addr, concernsUs bool) {
 	if ip.IsUnspecified() || ip.IsMulticast() || p.claim(now, ip) {
 		return
 	}
-	p.overlay = ip
+	p.noteOverlay(ip)
 	l, t := p.link, &p.link.neighbors
 	n := t.byIP[ip]
 	if n == nil && !concernsUs {

@@ -77,6 +77,7 @@ func (p *peer) send(now roce.Time, m outbound) {
 	}
 	if p.wantsConnection() {
 		l.cm.Connect(now, p.key, p.qpn, p.pathMTU())
+		p.giveUp = now.Add(idleLimit)
 		if !p.refused {
 			l.hold(now, &p.held, m)
 			l.wakeAbout(now.Add(connectTimeout))

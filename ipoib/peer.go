@@ -10,7 +10,10 @@ import (
 	"ipoibd/roce"
 )
 
-const maxPeers = 4096
+const (
+	maxPeers    = 4096
+	maxOverlays = 4
+)
 
 // Why this package ends a connection.
 var (
@@ -39,7 +42,7 @@ type peer struct {
 	linux     bool // as its last connection showed
 	offersRC  bool
 	told      frame.Greeting
-	overlay   netip.Addr // an address of its own, to ask it about
+	overlays  []netip.Addr // the last that it used, newest first, to ask it about
 	neighbors int
 
 	liveness
@@ -51,6 +54,7 @@ type peer struct {
 	refused bool // it rejects our connections, so datagrams serve
 	refusal pendingRefusal
 	doubted roce.Time // when a connection last failed
+	giveUp  roce.Time // when to stop dialling for want of traffic, or 0
 	removed bool
 
 	handover   *conn // what held packets wait for, if not a new connection
@@ -144,7 +148,7 @@ func (p *peer) identify(now roce.Time, a frame.LinkAddr) bool {
 	known := p.qpn != 0
 	p.qpn, p.offersRC = a.QPN, a.RC
 	if known {
-		p.refused, p.refusal, p.told = false, pendingRefusal{}, frame.Greeting{}
+		p.linux, p.refused, p.refusal, p.told = false, false, pendingRefusal{}, frame.Greeting{}
 		p.link.audience.stale = true
 		p.link.cm.Disconnect(now, p.key, errRestarted)
 		p.link.cm.Forget(now, p.key)
@@ -152,6 +156,23 @@ func (p *peer) identify(now roce.Time, a frame.LinkAddr) bool {
 		p.flush(now)
 	}
 	return true
+}
+
+// identifyBy takes what a connection, just established, shows of p.
+func (p *peer) identifyBy(c *conn) {
+	p.linux = c.Linux
+	if isUnicastQPN(c.PeerQPN) && c.PeerQPN != p.qpn {
+		p.qpn, p.offersRC = c.PeerQPN, true
+	}
+	if !c.Extended && p.greets() { // another stack has taken an ipoibd's place
+		p.told, p.link.audience.stale = frame.Greeting{}, true
+	}
+}
+
+// noteOverlay notes an address that p has used. A few are kept, since it may give one up.
+func (p *peer) noteOverlay(ip netip.Addr) {
+	others := slices.DeleteFunc(p.overlays, func(a netip.Addr) bool { return a == ip })
+	p.overlays = slices.Insert(others[:min(len(others), maxOverlays-1)], 0, ip)
 }
 
 // wantsConnection reports whether packets for p should travel by RC.

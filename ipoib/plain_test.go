@@ -8,6 +8,7 @@ import (
 
 	"ipoibd/internal/frame"
 	"ipoibd/internal/mad"
+	"ipoibd/ipoib"
 	"ipoibd/roce"
 )
 
@@ -21,8 +22,9 @@ type plainPeer struct {
 	conns   map[roce.QPN]roce.QPN
 	lastQPN roce.QPN
 
-	reject mad.Reason // its answer to every REQ, if any
-	reqs   int
+	reject       mad.Reason // its answer to every REQ, if any
+	withholdsRTU bool
+	reqs         int
 	// got lists the QPN at which each IP packet arrived.
 	got []roce.QPN
 }
@@ -73,7 +75,9 @@ func (p *plainPeer) receiveMAD(datagram []byte) {
 		}
 	case *mad.REP:
 		p.conns[p.lastQPN] = m.QPN
-		p.manage(&mad.RTU{Header: m.Reply()})
+		if !p.withholdsRTU {
+			p.manage(&mad.RTU{Header: m.Reply()})
+		}
 	case *mad.DREQ:
 		delete(p.conns, m.RemoteQPN)
 		p.manage(&mad.DREP{Header: m.Reply()})
@@ -153,5 +157,85 @@ func TestPlainPeerOpensASecondConnectionWithDataOutstanding(t *testing.T) {
 	p.send(roce.Packet{Opcode: roce.OpAcknowledge, DestQPN: remote, Syndrome: roce.ACK, PSN: 1})
 	if s.run(time.Second); !slices.Equal(p.got, []roce.QPN{second}) || len(p.conns) != 2 {
 		t.Errorf("arrived at %v, want %v, with both of %v open", p.got, second, p.conns)
+	}
+}
+
+func TestPlainPeerStaysUpAfterGivingUpAnAddress(t *testing.T) {
+	s := newSegment(t)
+	a := s.add()
+	p := newPlainPeer(a)
+	p.wantCarried("setting up", 0, p.dial())
+	floating := netip.MustParseAddr("198.51.100.100")
+	p.arp(frame.ARPRequest, floating, floating) // the last that is heard of it
+	if s.run(time.Minute); a.reported(ipoib.PeerDown) {
+		t.Error("a peer that answers for its other address was taken for down")
+	}
+}
+
+func TestPlainPeerTakesThePlaceOfAnIpoibd(t *testing.T) {
+	s := newSegment(t)
+	a := s.add()
+	s.add()
+	p := newPlainPeer(a)
+	p.dial()
+	if s.run(time.Minute); a.reported(ipoib.PeerDown) {
+		t.Error("it was asked only by Inverse ARP, and taken for down")
+	}
+}
+
+func TestPlainPeerRefusesAtTheLinkAddressOfAnIpoibd(t *testing.T) {
+	s := newSegment(t)
+	a, b := s.add(), s.add()
+	p := newPlainPeer(a)
+	p.link.QPN, p.reject = b.link().QPN, mad.ReasonConsumer
+	p.wantCarried("by datagram", 4*time.Second, p.link.QPN)
+}
+
+func TestPeerWithoutTheRCFlagKeepsAConnectionThatItOpened(t *testing.T) {
+	s := newSegment(t)
+	p := newPlainPeer(s.add())
+	p.link.RC = false
+	p.wantCarried("by datagram", 0, p.link.QPN)
+	qpn := p.dial()
+	s.run(time.Minute)
+	p.wantCarried("after it was asked for its address", 0, qpn)
+}
+
+func TestPeerThatClearsItsRCFlagIsNotDialled(t *testing.T) {
+	s := newSegment(t)
+	p := newPlainPeer(s.add())
+	p.withholdsRTU = true
+	p.dial()
+	p.carry(0) // which is held
+	p.link.RC = false
+	p.arp(frame.ARPRequest, plainOverlay, plainOverlay)
+	if s.run(time.Second); p.reqs != 0 || !slices.Equal(p.got, []roce.QPN{p.link.QPN}) {
+		t.Errorf("%d REQs, and packets at %v: want none, and one datagram", p.reqs, p.got)
+	}
+}
+
+func TestPlainPeersUnusedConnectionClosesBesideABusyOne(t *testing.T) {
+	p := newPlainPeer(newSegment(t).add())
+	p.dial()
+	newest := p.dial()
+	for range 11 {
+		p.wantCarried("each minute", time.Minute, newest)
+	}
+	if len(p.conns) != 1 {
+		t.Errorf("open after eleven minutes: %v", p.conns)
+	}
+}
+
+func TestDiallingStopsWithoutTraffic(t *testing.T) {
+	s := newSegment(t)
+	p := newPlainPeer(s.add())
+	p.reject = mad.ReasonNoResources
+	p.carry(11 * time.Minute)
+	before := p.reqs
+	if s.run(time.Minute); before == 0 || p.reqs != before {
+		t.Errorf("%d REQs in eleven minutes, and %d in the next", before, p.reqs-before)
+	}
+	if p.carry(0); p.reqs == before {
+		t.Error("a new packet drew no REQ")
 	}
 }

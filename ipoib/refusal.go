@@ -28,7 +28,7 @@ func (p *peer) suspectRefusal(now roce.Time, cause error) {
 	p.refusal = pendingRefusal{cause, now.Add(refusalWait)}
 	p.link.wakeAbout(p.refusal.deadline)
 	if !p.path.probing() { // which asks questions of its own
-		p.ask(now, 0)
+		p.askEveryWay(now)
 	}
 }
 
