@@ -89,6 +89,10 @@ func (c *chore) do(now roce.Time) {
 		l.serveCM(now)
 	case choreStall:
 		c.conn.peer.suspectPath(now, c.conn.PathMTU)
+		if c.conn.forsaken(now) {
+			l.cm.Fail(now, c.conn.LocalQPN, errSuperseded)
+			l.serveCM(now)
+		}
 	case choreOrphan:
 		l.disown(now, c.from, c.packet.DestQPN)
 	case choreFailure:

@@ -17,6 +17,7 @@ type conn struct {
 	qp     *rc.QP
 	path   roce.Path
 
+	opened              roce.Time
 	established, closed bool
 
 	// The worker's.
@@ -80,7 +81,7 @@ func (p *peer) open(now roce.Time, agreed cm.Conn) {
 	l, d := p.link, p.link.device
 	c := &conn{
 		Conn: agreed, peer: p, worker: d.workers[agreed.Lane%len(d.workers)],
-		path: d.path(p.gid, agreed.Lane, p.key.Remote), heard: p.heard, used: now, timerIndex: -1,
+		path: d.path(p.gid, agreed.Lane, p.key.Remote), opened: now, heard: p.heard, used: now, timerIndex: -1,
 	}
 	config := rc.Config{
 		Path: c.path, PKey: l.config.PKey, LocalQPN: c.LocalQPN, RemoteQPN: c.RemoteQPN,

@@ -2,6 +2,7 @@ package ipoib
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"ipoibd/roce"
@@ -12,7 +13,11 @@ import (
 // packets wait until it has either delivered that or stalled. They would be
 // reordered on the new connection, and lost on a dead one.
 
-const handoverPoll = 5 * time.Millisecond
+const (
+	handoverPoll = 5 * time.Millisecond
+	// forsakenAfter leaves time for one resend to be answered.
+	forsakenAfter = time.Second
+)
 
 var errSuperseded = errors.New("stalled, and the peer has opened a newer connection")
 
@@ -48,4 +53,13 @@ func (p *peer) cancelHandover() bool {
 	}
 	p.handover = nil
 	return true
+}
+
+// forsaken reports whether c, our way to a Linux-style peer, has stalled and been
+// silent since that peer last dialled. It has then most likely restarted, and
+// the remaining retries would take seconds.
+func (c *conn) forsaken(now roce.Time) bool {
+	return c.qp.Stalled(now) >= forsakenAfter && slices.ContainsFunc(c.peer.conns, func(o *conn) bool {
+		return o.ReceiveOnly && o.established && o.opened > c.heard
+	})
 }

@@ -17,6 +17,7 @@ import (
 type plainPeer struct {
 	host      *host
 	link      frame.LinkAddr
+	prefix    mad.Prefix // of the service ID that it dials
 	addresses []netip.Addr
 	// conns holds the host's QPN for each of its own.
 	conns   map[roce.QPN]roce.QPN
@@ -35,7 +36,7 @@ var plainOverlay = netip.MustParseAddr("198.51.100.2")
 func newPlainPeer(h *host) *plainPeer {
 	p := &plainPeer{
 		host: h, link: frame.LinkAddr{RC: true, QPN: 0x48, GID: roce.GIDOf(underlayOf(2))},
-		addresses: []netip.Addr{plainOverlay}, conns: map[roce.QPN]roce.QPN{}, lastQPN: 0x100,
+		addresses: []netip.Addr{plainOverlay}, conns: map[roce.QPN]roce.QPN{}, lastQPN: 0x100, prefix: mad.PrefixRFC,
 	}
 	h.segment.hosts, h.segment.passes = []*host{h}, p.receive
 	return p
@@ -72,7 +73,12 @@ func (p *plainPeer) receiveMAD(datagram []byte) {
 	case *mad.REQ:
 		if p.reqs++; p.reject != 0 {
 			p.manage(&mad.REJ{Header: m.Reply(), Reason: p.reject})
+			return
 		}
+		p.lastQPN++
+		rep := &mad.REP{Header: m.Reply(), GUID: 1, QPN: p.lastQPN}
+		rep.LocalCommID, p.conns[p.lastQPN] = mad.CommID(p.lastQPN), m.QPN
+		p.manage(rep)
 	case *mad.REP:
 		p.conns[p.lastQPN] = m.QPN
 		if !p.withholdsRTU {
@@ -105,7 +111,7 @@ func (p *plainPeer) arp(op frame.ARPOp, sender, target netip.Addr) {
 func (p *plainPeer) dial() roce.QPN {
 	p.lastQPN++
 	p.manage(&mad.REQ{
-		Header: mad.Header{LocalCommID: mad.CommID(p.lastQPN)}, ServiceID: mad.PrefixRFC.Service(p.host.link().QPN),
+		Header: mad.Header{LocalCommID: mad.CommID(p.lastQPN)}, ServiceID: p.prefix.Service(p.host.link().QPN),
 		GUID: 1, QPN: p.lastQPN, Transport: mad.TransportRC, PKey: roce.DefaultPKey, PathMTU: 1024,
 		AckTimeout: 19, RetryCount: 7, RNRRetryCount: 7, LocalGID: p.link.GID, RemoteGID: roce.GIDOf(p.host.underlay),
 	})
@@ -139,6 +145,22 @@ func TestPlainPeerRestartsWithDataOutstanding(t *testing.T) {
 	if c := a.link().Peers[0].Connections; len(c) != 1 {
 		t.Errorf("the old connection lingers: %+v", c)
 	}
+}
+
+func TestLinuxStylePeerRestartsAndDials(t *testing.T) {
+	s := newSegment(t)
+	p := newPlainPeer(s.add())
+	p.prefix = mad.PrefixLinux
+	ours := p.dial() + 1
+	p.wantCarried("setting up", 0, ours)
+	s.run(time.Second)
+	p.dial()
+	p.wantCarried("after it dials again, as for any loss", 3*time.Second, ours)
+
+	clear(p.conns)
+	ours = p.dial() + 1
+	p.carry(1600 * time.Millisecond)
+	p.wantCarried("after the restart", 0, ours)
 }
 
 func TestPlainPeerOpensASecondConnectionWithDataOutstanding(t *testing.T) {
