@@ -36,7 +36,6 @@ type Source struct {
 // Server serves /metrics and /healthz over HTTP.
 type Server struct {
 	http    http.Server
-	addr    net.Addr
 	stopped chan struct{}
 }
 
@@ -54,7 +53,6 @@ func Listen(addr string, source Source) (*Server, error) {
 			WriteTimeout:   2 * requestTimeout,
 			ErrorLog:       log.New(io.Discard, "", 0), // Clients must not be able to fill the log.
 		},
-		addr:    listener.Addr(),
 		stopped: make(chan struct{}),
 	}
 	go func() {
@@ -63,9 +61,6 @@ func Listen(addr string, source Source) (*Server, error) {
 	}()
 	return s, nil
 }
-
-// Addr returns the address that the server listens on.
-func (s *Server) Addr() net.Addr { return s.addr }
 
 // Close frees the address and drops all connections, without waiting for requests to end.
 func (s *Server) Close() error {

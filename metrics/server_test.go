@@ -29,11 +29,11 @@ func TestServer(t *testing.T) {
 		return nil
 	}
 	source := Source{Version: "v1", Health: health, Status: func() (ipoib.Status, error) { return ipoib.Status{}, health() }}
-	server, err := Listen("127.0.0.1:0", source)
+	const addr = "127.0.0.1:9791" // in the test's own namespace
+	server, err := Listen(addr, source)
 	if err != nil {
 		t.Fatal(err)
 	}
-	addr := server.Addr().String()
 	want := func(path string, code int, text string) {
 		t.Helper()
 		response, err := http.Get("http://" + addr + path)

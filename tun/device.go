@@ -10,8 +10,6 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
-
-	"ipoibd/internal/netwatch"
 )
 
 var (
@@ -27,13 +25,10 @@ const mark = "ipoibd"
 // Config describes the device to open.
 type Config struct {
 	Name string
-	MTU  int
+	MTU  int // zero leaves it as it is
 	// Queues is the number of queues wanted; zero means one. A persistent
 	// device that was created without multi_queue has one regardless.
 	Queues int
-	// Changed, if not nil, is sent to without blocking whenever the device's
-	// [State] may have changed. Give it a buffer of one.
-	Changed chan<- struct{}
 }
 
 // A Device is an open TUN device. It stays in the network namespace of the
@@ -45,7 +40,6 @@ type Device struct {
 	writer     int // the detached queue that takes every write, or -1
 	queues     []*Queue
 	added      map[netip.Prefix]bool
-	watcher    *netwatch.Watcher
 }
 
 // Open creates the device, or attaches to an unused persistent TUN of that
@@ -71,11 +65,6 @@ func Open(cfg Config) (_ *Device, err error) {
 	}
 	if err := d.openQueues(cfg.Name, max(cfg.Queues, 1), existing); err != nil {
 		return nil, err
-	}
-	if cfg.Changed != nil {
-		if d.watcher, err = netwatch.Start(cfg.Changed); err != nil {
-			return nil, err
-		}
 	}
 	if d.link, err = handle.LinkByName(cfg.Name); err != nil {
 		return nil, fmt.Errorf("find %s after creating it: %w", cfg.Name, err)
@@ -162,10 +151,6 @@ func (d *Device) SetMTU(mtu int) error {
 // AddAddress gave it. No queue may be in use.
 func (d *Device) Close() error {
 	var errs []error
-	if d.watcher != nil {
-		errs = append(errs, d.watcher.Close())
-		d.watcher = nil
-	}
 	if d.persistent {
 		for address := range d.added {
 			errs = append(errs, d.RemoveAddress(address))

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"ipoibd/internal/lab"
+	"ipoibd/internal/netwatch"
 )
 
 func TestMain(m *testing.M) {
@@ -149,9 +150,17 @@ func TestStateFollowsRoutes(t *testing.T) {
 	}
 }
 
-func TestChangesAreSignalled(t *testing.T) {
+func TestStateFollowsEachChange(t *testing.T) {
 	h, changed := lab.NewHost(t, "a"), make(chan struct{}, 1)
-	d := open(t, h, Config{Changed: changed})
+	d := open(t, h, Config{})
+	var watcher *netwatch.Watcher
+	if err := h.Do(func() (err error) {
+		watcher, err = netwatch.Start(changed)
+		return err
+	}); err != nil {
+		t.Fatal(err)
+	}
+	defer watcher.Close()
 	after := func(command string, seen func(State, error) bool) {
 		t.Helper()
 		h.IP("%s", command)
