@@ -20,8 +20,9 @@ func (c Config) Reload(next Config) (applied Config, needRestart []string) {
 		}
 		kept++
 		needRestart = append(needRestart, adopt(interfaceSettings, i, &next.Interfaces[m], i.Name+".")...)
-		if len(i.Bind)+len(i.Peers) == 0 {
+		if len(i.Peers) == 0 && !slices.Equal(i.Bind, next.Interfaces[m].Bind) {
 			// The peers gave way to a bind, which has to wait for the restart.
+			// Without them, the whole subnet of the old one would be let in.
 			i.Peers = c.Interfaces[n].Peers
 		}
 	}

@@ -44,3 +44,12 @@ interfaces: [{name: ib0, addresses: 198.51.100.1/24}]`
 		})
 	}
 }
+
+func TestReloadDoesNotOpenTheSubnetThatIsBeingLeft(t *testing.T) {
+	running := mustParse(t, "bind: eth0\npeers: 192.0.2.2", Flags{})
+	for next, peers := range map[string]int{"bind: eth1": 1, "bind: eth0": 0} {
+		if applied, _ := running.Reload(mustParse(t, next, Flags{})); len(applied.Interfaces[0].Peers) != peers {
+			t.Errorf("after %q the peers are %v, want %d", next, applied.Interfaces[0].Peers, peers)
+		}
+	}
+}
