@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -195,5 +196,34 @@ func TestNoAllocations(t *testing.T) {
 	})
 	if allocations != 0 || received == 0 {
 		t.Errorf("%v allocations for each of %d trains, want none", allocations, received)
+	}
+}
+
+func TestBufferRisesToTheSysctlLimitWithoutPrivilege(t *testing.T) {
+	const huge = 1 << 29
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer unix.Close(fd)
+	limit := setBuffer(fd, unix.SO_RCVBUF, unix.SO_RCVBUF, huge) // unforced
+
+	var e *Endpoint
+	opened := make(chan error)
+	go func() {
+		runtime.LockOSThread() // for good: the thread loses its capabilities
+		var none [2]unix.CapUserData
+		err := unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0])
+		if err == nil {
+			e, err = Open(0, Address{Prefix: netip.MustParsePrefix("127.0.0.1/8"), Routed: true}, Options{Port: roce.Port, Buffer: huge})
+		}
+		opened <- err
+	}()
+	if err := <-opened; err != nil {
+		t.Fatal(err)
+	}
+	defer e.Close()
+	if e.Buffer() != limit {
+		t.Errorf("the buffer is %d bytes, want the limit of %d", e.Buffer(), limit)
 	}
 }
