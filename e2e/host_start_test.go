@@ -129,3 +129,10 @@ func TestManyInterfacesAndQueuesStillStopWithinASecond(t *testing.T) {
 		t.Error("want at most a second")
 	}
 }
+
+func TestAnUnderlayOfTheWrongIPVersionIsNamed(t *testing.T) {
+	t.Parallel()
+	a, b := lab.Pair(t, lab.Link{})
+	a.Daemon("--bind", a.IPv4.String(), "--peer", b.IPv6.String()).AwaitOutput("peers' IP version", patience)
+	b.Daemon("--bind", b.IPv4.String(), "--group", "ff15::4791").AwaitOutput("correct --group", patience)
+}

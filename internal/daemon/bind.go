@@ -39,7 +39,25 @@ func underlayFor(host *underlay.Host, settings *config.Interface, peers []netip.
 			usable = append(usable, a)
 		}
 	}
+	if len(missing) == 0 {
+		missing = versionMismatches(settings, peers, usable)
+	}
 	return usable, missing
+}
+
+// versionMismatches reports a group, or a whole list of peers, that no address
+// in use has the IP version for. Such a link is up, and hears nothing.
+func versionMismatches(settings *config.Interface, peers []netip.Addr, usable []underlay.Address) (errs []error) {
+	reachable := func(ip netip.Addr) bool {
+		return slices.ContainsFunc(usable, func(a underlay.Address) bool { return a.IP().Is4() == ip.Is4() })
+	}
+	if len(peers) > 0 && !slices.ContainsFunc(peers, reachable) {
+		errs = append(errs, fmt.Errorf("%s has no underlay address of its peers' IP version; waiting for one, or correct --bind", settings.Name))
+	}
+	if group := settings.Group; group.IsValid() && !reachable(group) {
+		errs = append(errs, fmt.Errorf("%s has no underlay address of the IP version of group %s; waiting for one, or correct --group", settings.Name, group))
+	}
+	return errs
 }
 
 func bound(host *underlay.Host, b config.Bind, peers []netip.Addr) ([]underlay.Address, error) {
