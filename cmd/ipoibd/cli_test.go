@@ -164,6 +164,12 @@ func TestHelpShowsEveryFlagAndAnExample(t *testing.T) {
 	}
 }
 
+func TestSharedFlagsAreExplainedForEachCommand(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	finish(t, h, command(t, "probe", "--help")).prints(0, "First UD QPN", "Ignored", "The probe's own address")
+	finish(t, h, command(t, "--help")).prints(0, "UD QPN in the link-layer address", "Further underlay sources")
+}
+
 func TestBashCompletion(t *testing.T) {
 	h := lab.NewHost(t, "h")
 	script := finish(t, h, command(t, "completion", "bash")).stdout

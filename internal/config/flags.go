@@ -2,17 +2,18 @@ package config
 
 // LinkFlags are the flags that say how to join a link. The tags are kong's.
 // Values stay text until Load, which reads them exactly as it reads the file.
+// A command for which a flag means something else sets the variable in its help.
 type LinkFlags struct {
 	Config string   `placeholder:"FILE" help:"YAML configuration. Flags override it."`
-	Addr   []string `placeholder:"CIDR" sep:"none" help:"Address of the interface, such as 198.51.100.1/24. Repeatable."`
-	Peer   []string `placeholder:"IP|NAME" sep:"none" help:"Underlay address of another host. A host skips itself. Repeatable."`
+	Addr   []string `placeholder:"CIDR" sep:"none" help:"${addr=Address of the interface, such as 198.51.100.1/24. Repeatable.}"`
+	Peer   []string `placeholder:"IP|NAME" sep:"none" help:"${peer=Underlay address of another host. A host skips itself. Repeatable.}"`
 	Bind   []string `placeholder:"IP|DEVICE" sep:"none" help:"Underlay address to use (default: the route to the first peer). Repeatable."`
-	Allow  []string `placeholder:"CIDR" sep:"none" help:"Further underlay sources to let in. Repeatable."`
-	Group  *string  `placeholder:"IP" help:"Underlay multicast group that carries broadcast (default: none with --peer, else from the P_Key)."`
+	Allow  []string `placeholder:"CIDR" sep:"none" help:"${allow=Further underlay sources to let in. Repeatable.}"`
+	Group  *string  `placeholder:"IP" help:"${group=Underlay multicast group that carries broadcast (default: none with --peer, else from the P_Key).}"`
 	MTU    *string  `placeholder:"BYTES" help:"IP MTU (default: 65520; in datagram mode, from the path MTU)."`
 	PKey   *string  `name:"pkey" placeholder:"KEY" help:"Partition key (default: 0xffff)."`
 	QKey   *string  `name:"qkey" placeholder:"KEY" help:"Q_Key of the link (default: 0xb1b)."`
-	QPN    *string  `placeholder:"QPN" help:"UD QPN in the link-layer address (default: stable across restarts)."`
+	QPN    *string  `placeholder:"QPN" help:"${qpn=UD QPN in the link-layer address (default: stable across restarts).}"`
 	Port   *string  `placeholder:"PORT" help:"UDP port, the same on every host (default: 4791)."`
 	DSCP   *string  `placeholder:"0-63" help:"DSCP of all packets but CNPs (default: 0)."`
 }
