@@ -190,8 +190,12 @@ func probePath(ctx context.Context, host *underlay.Host, link config.Interface) 
 		if err != nil {
 			return peer, local, err
 		}
+		isOwn := func(a netip.Addr) bool {
+			_, found := host.Find(a)
+			return found || p.Name != "" && a.IsLoopback() // as Debian lists a host's own name
+		}
 		// A host skips itself in a list, but may probe a daemon that it runs.
-		if len(link.Peers) == 1 || !slices.ContainsFunc(addrs, func(a netip.Addr) bool { _, own := host.Find(a); return own }) {
+		if len(link.Peers) == 1 || !slices.ContainsFunc(addrs, isOwn) {
 			others = append(others, addrs)
 		}
 	}

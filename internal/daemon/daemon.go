@@ -22,7 +22,7 @@ import (
 const (
 	// maxFarewell bounds the wait for peers to answer our DREQs.
 	maxFarewell = 300 * time.Millisecond
-	// maxFirstLookup bounds how long names may delay the start.
+	// maxFirstLookup bounds how long names may delay the start, or a reload.
 	maxFirstLookup = time.Second
 )
 
@@ -113,12 +113,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 		return err
 	}
 
-	select {
-	case answers := <-d.names.answers:
-		d.learn(answers)
-	case <-time.After(maxFirstLookup):
-	case <-ctx.Done():
-	}
+	d.awaitNames(ctx)
 	// What is only a warning later, when there is a service to keep up, stops a start.
 	if err := d.refresh(true); err != nil {
 		return err
@@ -136,6 +131,16 @@ func (d *daemon) start(ctx context.Context) (err error) {
 			zap.Stringers("addresses", i.state.Addresses), zap.Int("workers", workers), zap.String("version", d.Version))
 	}
 	return nil
+}
+
+// awaitNames gives the resolver a moment for its first round.
+func (d *daemon) awaitNames(ctx context.Context) {
+	select {
+	case answers := <-d.names.answers:
+		d.learn(answers)
+	case <-time.After(maxFirstLookup):
+	case <-ctx.Done():
+	}
 }
 
 func (d *daemon) serve() error {
@@ -188,7 +193,7 @@ func (d *daemon) supervise(ctx context.Context) error {
 			d.learn(answers)
 		case <-d.Reload:
 			d.notify(reloadingMessage())
-			d.reload()
+			d.reload(ctx)
 			restore, reloading = true, true
 		}
 
@@ -219,7 +224,7 @@ func (d *daemon) refresh(restore bool) error {
 	return nil
 }
 
-func (d *daemon) reload() {
+func (d *daemon) reload(ctx context.Context) {
 	next, err := d.Load()
 	if err != nil {
 		d.Log.Error("reload failed; keeping the old configuration", zap.Error(err))
@@ -229,6 +234,7 @@ func (d *daemon) reload() {
 	d.Config = applied
 	d.Level.SetLevel(applied.LogLevel)
 	d.names.setNames(peerNames(applied))
+	d.awaitNames(ctx) // or a peer that now goes by a name would be dropped meanwhile
 	if len(needRestart) > 0 {
 		d.Log.Warn("some changes need a restart and were not applied", zap.Strings("keys", needRestart))
 	}

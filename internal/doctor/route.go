@@ -110,7 +110,11 @@ func (e *exam) resolve(ctx context.Context, peers []config.Peer) (addresses []ne
 			e.report("routes", Fail, err.Error(), "add "+p.Name+" to DNS or /etc/hosts, or give its address")
 			continue
 		}
-		addresses = append(addresses, found[0].Unmap()) // the resolver puts a reachable one first
+		// The resolver puts a reachable address first. A host's own name often
+		// stands for a loopback address, which the daemon passes over.
+		if i := slices.IndexFunc(found, func(a netip.Addr) bool { return !a.IsLoopback() }); i >= 0 {
+			addresses = append(addresses, found[i].Unmap())
+		}
 	}
 	return addresses
 }
