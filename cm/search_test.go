@@ -107,15 +107,28 @@ type visit struct {
 	atRest bool
 }
 
-// run searches breadth first, so that a violation comes with a shortest trace.
+// unexplored is a state whose moves are still to be tried.
+type unexplored struct {
+	world
+	at int32
+}
+
+// run searches breadth first, for short traces, until that takes too much memory.
 func (s search) run() (states int, err error) {
 	start := s.start()
 	visits := []visit{{parent: -1}}
 	index := map[string]int32{string(start.fingerprint(nil)): 0}
-	frontier := queue[world]{items: []world{start}}
+	frontier := []unexplored{{start, 0}}
 	var key []byte
-	for at := int32(0); frontier.len() > 0; at++ {
-		w, _ := frontier.pop()
+	for len(frontier) > 0 {
+		const maxBreadth = 2000
+		var u unexplored
+		if last := len(frontier) - 1; last > maxBreadth {
+			u, frontier = frontier[last], frontier[:last]
+		} else {
+			u, frontier = frontier[0], frontier[1:]
+		}
+		w, at := u.world, u.at
 		moves := s.moves(&w)
 		visits[at].atRest = !slices.ContainsFunc(moves, move.inevitable)
 		if err := s.check(&w, visits[at].atRest); err != nil {
@@ -129,7 +142,7 @@ func (s search) run() (states int, err error) {
 				to = int32(len(visits))
 				index[string(key)] = to
 				visits = append(visits, visit{parent: at, by: m})
-				frontier.push(next)
+				frontier = append(frontier, unexplored{next, to})
 			}
 			if m.inevitable() {
 				visits[to].from = append(visits[to].from, at)
