@@ -28,7 +28,8 @@ func TestBothDialAtOnceWhileCMPacketsAreLost(t *testing.T) {
 			awaitConnecting(t, onB, a)
 			gate.Remove()
 
-			lab.Eventually(t, 8*time.Second, func() error { return lab.Agree(onA, onB, 4) })
+			took := lab.Eventually(t, 8*time.Second, func() error { return lab.Agree(onA, onB, 4) })
+			t.Logf("agreed after %.2f s", took.Seconds())
 			must(t, a.Ping(b.Overlay4, fullSize))
 			must(t, b.Ping(a.Overlay4, fullSize))
 			ours, theirs := peerOf(t, onA, b.IPv4), peerOf(t, onB, a.IPv4)
