@@ -32,7 +32,8 @@ func TestDaemonThatCannotForceItsBuffersFitsItsWindow(t *testing.T) {
 	onB := b.Daemon(b.Flags(a.IPv4)...)
 	must(t, b.Transfer(a, a.Overlay4, 16<<20))
 
-	if warned := strings.Contains(onA.Output(), "rmem_max"); warned != (limit < underlay.DefaultBuffer/2) {
+	const ample = 4 << 20 // draws no warning
+	if warned := strings.Contains(onA.Output(), "rmem_max"); warned != (limit < ample) {
 		t.Errorf("with a limit of %d bytes, the log is:\n%s", limit, onA.Output())
 	}
 	if window := lab.StatusAs[ipoib.Status](onB).Interfaces[0].Peers[0].Connections[0].WindowBytes; window > limit {

@@ -22,7 +22,7 @@ import (
 )
 
 type probeCmd struct {
-	Target           string `arg:"" name:"overlay-ip" help:"The other host's address on the IPoIB link."`
+	Target           string                                                                                                                                                                                                                                                                                                                                   `arg:"" name:"overlay-ip" help:"The other host's address on the IPoIB link."`
 	config.LinkFlags `embed:"" set:"addr=The probe's own address on the link. Use a spare one." set:"peer=Underlay address of the host to probe." set:"allow=Ignored: the probe hears only its peer." set:"group=Multicast group in which to ask again if the peer ignores unicast ARP or ND." set:"qpn=First UD QPN that the probe uses (default: random)."` //nolint:staticcheck // kong takes a set tag for each variable.
 
 	JSON  bool   `help:"Print the report as JSON."`
