@@ -18,13 +18,13 @@ import (
 )
 
 // The budgets of one turn. They keep any one source from starving the rest,
-// and what a turn touches within the processor's cache.
+// and are large enough that a bulk flow needs few wake-ups.
 const (
-	receiveTrains = 16 // from each socket
+	receiveTrains = 32 // from each socket
 	readPackets   = 64 // from each TUN
-	readBytes     = 256 << 10
+	readBytes     = 1 << 20
 	batchTrains   = 128
-	batchBytes    = 320 << 10
+	batchBytes    = 1100 << 10
 )
 
 // blockedTick is the least that a worker sleeps while its socket is full.
