@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -52,6 +53,10 @@ type Endpoint struct {
 type lane struct {
 	fd   int
 	port uint16
+
+	// stallAt is the roce.Time from which a full socket's trains are dropped,
+	// or 0 if it took the last one.
+	stallAt atomic.Int64
 
 	// On IPv4 a packet's own TOS overrides the socket's priority. A lane that
 	// has a priority therefore sets the TOS on the socket, under mu.

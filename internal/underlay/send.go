@@ -19,9 +19,6 @@ const maxStall = 250 * time.Millisecond
 type Sender struct {
 	headers []mmsghdr
 	slots   []slot
-
-	full      *lane // the socket last found full, until it takes a train
-	fullSince roce.Time
 }
 
 // A Result is what became of a batch. The counts are of packets dropped.
@@ -63,15 +60,13 @@ func (s *Sender) Send(now roce.Time, b *roce.Batch, table Table) (r Result) {
 		n, errno := s.send(l, trains)
 		switch {
 		case n > 0:
-			if s.full == l {
-				s.full = nil
+			if l.stallAt.Load() != 0 {
+				l.stallAt.Store(0)
 			}
 			b.Discard(n)
 		case errno == unix.EAGAIN:
-			if s.full != l {
-				s.full, s.fullSince = l, now
-			}
-			if retry := s.fullSince.Add(maxStall); now < retry {
+			l.stallAt.CompareAndSwap(0, int64(now.Add(maxStall)))
+			if retry := roce.Time(l.stallAt.Load()); now < retry {
 				r.Blocked, r.Fd, r.Retry = true, l.fd, retry
 				return r
 			}

@@ -158,3 +158,32 @@ func TestAStalledSocketStopsHoldingTheBatch(t *testing.T) {
 		t.Errorf("the retry gave %+v, want the rest dropped", r)
 	}
 }
+
+// A paused device fills the socket of every lane, and their trains alternate.
+func TestStalledSocketsHoldTheBatchOnceEach(t *testing.T) {
+	const lanes = 2
+	a, b := lab.Pair(t, lab.Link{})
+	from := open(t, a, a.IPv4, Options{Lanes: lanes})
+	if err := a.Ping(b.IPv4, 100); err != nil {
+		t.Fatal(err)
+	}
+	for _, l := range from.lanes {
+		setBuffer(l.fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
+	}
+	a.Shape("eth0", "80kbit", 8<<20)
+
+	sender, batch := NewSender(8), newBatch()
+	for turn := range 20 {
+		path := pathTo(from, b.IPv4)
+		path.SrcPort = from.Ports()[turn%lanes]
+		fill(t, batch, path, 16, 0, 45, segment)
+	}
+	var now roce.Time
+	r := sender.Send(now, batch, Table{from})
+	for ; r.Blocked; r = sender.Send(now, batch, Table{from}) {
+		now = r.Retry
+	}
+	if held := now.Sub(0); held == 0 || held > lanes*maxStall {
+		t.Errorf("the batch was held for %v, want up to %v", held, lanes*maxStall)
+	}
+}
