@@ -25,6 +25,7 @@ type plainPeer struct {
 
 	reject       mad.Reason // its answer to every REQ, if any
 	withholdsRTU bool
+	notReady     bool // it answers data with an RNR NAK, of the longest time
 	reqs         int
 	// got lists the QPN at which each IP packet arrived.
 	got []roce.QPN
@@ -58,6 +59,8 @@ func (p *plainPeer) receive(t *roce.Train) bool {
 				p.arp(frame.ARPReply, a.TargetIP, a.SenderIP)
 			}
 		case kind != frame.TypeIPv4:
+		case open && p.notReady:
+			p.send(roce.Packet{Opcode: roce.OpAcknowledge, DestQPN: remote, Syndrome: roce.RNRNAK, PSN: packet.PSN})
 		case open:
 			p.send(roce.Packet{Opcode: roce.OpAcknowledge, DestQPN: remote, Syndrome: roce.ACK, PSN: packet.PSN})
 			fallthrough
@@ -259,5 +262,27 @@ func TestDiallingStopsWithoutTraffic(t *testing.T) {
 	}
 	if p.carry(0); p.reqs == before {
 		t.Error("a new packet drew no REQ")
+	}
+}
+
+func TestRNRNAKHoldsUpOnlyItsOwnConnection(t *testing.T) {
+	s := newSegment(t)
+	a, _, c := s.add(), s.add(), s.add()
+	p := newPlainPeer(a)
+	s.hosts = append(s.hosts, c)
+	s.passes = func(t *roce.Train) bool { return t.Path.Dst != p.link.GID || p.receive(t) }
+	qpn := p.dial()
+	p.wantCarried("setting up", 0, qpn)
+
+	p.notReady = true
+	p.carry(0)
+	p.notReady = false
+	due := s.now.Add(655360 * time.Microsecond)
+	a.wantReach("during the wait", c, 60_000)
+	if s.run(due.Sub(s.now) - 1); len(p.got) != 0 {
+		t.Fatal("the packet was resent before the coded time")
+	}
+	if s.run(1); !slices.Equal(p.got, []roce.QPN{qpn}) {
+		t.Errorf("after the coded time it arrived at %v, want %v", p.got, qpn)
 	}
 }
