@@ -156,6 +156,7 @@ func sharedQueue(tcp string) scenario {
 			{name: "queue", title: "Four senders into a 200 Mbit/s queue", unit: "Mbit/s", targets: []target{{atLeast: 160}}},
 			{name: "queue-jain", title: "Their fairness", unit: "Jain index", targets: []target{{atLeast: 0.9}}},
 			{name: "queue-ping", title: "Ping from one of them, 99th percentile", unit: "ms", targets: []target{{atMost: 25}}},
+			{name: "queue-ping-lost", title: "Those pings left unanswered", unit: "%", targets: []target{{atMost: 1}}},
 		},
 		run: func(t *trial) {
 			sw, n, to, from := t.bridged(4)
@@ -173,26 +174,32 @@ func sharedQueue(tcp string) scenario {
 			}
 			t.record(named("queue", tcp), sum)
 			t.record(named("queue-jain", tcp), jain(rates))
-			t.record(named("queue-ping", tcp), t.percentile99(pings))
+			tail, lost := t.summarisePings(pings)
+			t.record(named("queue-ping", tcp), tail)
+			t.record(named("queue-ping-lost", tcp), lost)
 		},
 	}
 }
 
-var pingTime = regexp.MustCompile(`time=([\d.]+) ms`)
+var pingReply = regexp.MustCompile(`icmp_seq=(\d+) .*time=([\d.]+) ms`)
 
-// percentile99 takes ping's output. It knows only of the pings that were answered.
-func (t *trial) percentile99(pings string) float64 {
+// summarisePings takes ping's output. The 99th percentile knows only of the pings
+// that were answered, so it also returns the percentage lost before the last reply.
+func (t *trial) summarisePings(pings string) (percentile99, lost float64) {
 	var times []float64
-	for _, m := range pingTime.FindAllStringSubmatch(pings, -1) {
-		ms, err := strconv.ParseFloat(m[1], 64)
+	sent := 0
+	for _, m := range pingReply.FindAllStringSubmatch(pings, -1) {
+		sequence, err := strconv.Atoi(m[1])
 		t.check(err)
-		times = append(times, ms)
+		ms, err := strconv.ParseFloat(m[2], 64)
+		t.check(err)
+		times, sent = append(times, ms), max(sent, sequence)
 	}
 	if len(times) == 0 {
 		t.Fatalf("no replies in %s", pings)
 	}
 	slices.Sort(times)
-	return times[len(times)*99/100]
+	return times[len(times)*99/100], 100 * float64(sent-len(times)) / float64(sent)
 }
 
 // besideTCP lets a CUBIC flow outside the tunnel take the queue first.
