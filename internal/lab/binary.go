@@ -15,25 +15,20 @@ import (
 // ipoibd to test. Without it, the lab builds the checkout.
 const BinaryVariable = "IPOIBD_BINARY"
 
-var (
-	plainBinary = sync.OnceValues(func() (string, error) {
-		if path := os.Getenv(BinaryVariable); path != "" {
-			return filepath.Abs(path)
-		}
-		path, err := build("ipoibd", "CGO_ENABLED=0")
-		if err != nil {
-			return "", err
-		}
-		return path, os.Setenv(BinaryVariable, path) // For the process that Isolate starts.
-	})
-	raceBinary = sync.OnceValues(func() (string, error) {
-		return build("ipoibd-race", "CGO_ENABLED=1", "-race")
-	})
-)
+var binaryPath = sync.OnceValues(func() (string, error) {
+	if path := os.Getenv(BinaryVariable); path != "" {
+		return filepath.Abs(path)
+	}
+	path, err := build()
+	if err != nil {
+		return "", err
+	}
+	return path, os.Setenv(BinaryVariable, path) // For the process that Isolate starts.
+})
 
 // Build builds ipoibd, once in a run, and returns its path. Call it before
 // Isolate, while modules can still be fetched.
-func Build() (string, error) { return plainBinary() }
+func Build() (string, error) { return binaryPath() }
 
 // Binary is Build for a test.
 func Binary(t T) string {
@@ -43,16 +38,8 @@ func Binary(t T) string {
 	return path
 }
 
-// RaceBinary returns the path of an ipoibd built with the race detector.
-func RaceBinary(t T) string {
-	t.Helper()
-	path, err := raceBinary()
-	must(t, err, "building ipoibd with the race detector")
-	return path
-}
-
 // build writes to a fixed place, where go build finds a fresh binary and keeps it.
-func build(name, env string, flags ...string) (string, error) {
+func build() (string, error) {
 	module, err := exec.Command("go", "env", "GOMOD").Output()
 	if err != nil {
 		return "", fmt.Errorf("finding the checkout: %w", err)
@@ -70,10 +57,9 @@ func build(name, env string, flags ...string) (string, error) {
 	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
 		return "", err
 	}
-	path := filepath.Join(dir, name)
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path)
-	cmd.Args = append(append(cmd.Args, flags...), "./cmd/ipoibd")
-	cmd.Dir, cmd.Env = root, append(os.Environ(), env)
+	path := filepath.Join(dir, "ipoibd")
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path, "./cmd/ipoibd")
+	cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")
 	if out, err := cmd.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("%w\n%s", err, out)
 	}
