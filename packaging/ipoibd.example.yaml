@@ -25,7 +25,7 @@ interfaces:
 #connections: 1              # per peer; more spread the load over cores and paths
 #dscp: 0
 #cnp_dscp: 48
-#max_rate: 2gbit             # example
+#max_rate: 2gbit             # example; for each connection, not each peer
 
 #metrics: 127.0.0.1:9791
 #log_level: info

@@ -28,7 +28,7 @@ type Flags struct {
 	Workers     *string `placeholder:"0-16" help:"Data-path workers, at most one per connection (default: 0, by CPU count)."`
 	CNPDSCP     *string `name:"cnp-dscp" placeholder:"0-63" help:"DSCP of congestion notifications (default: 48)."`
 	Priority    *string `placeholder:"N" help:"Socket priority, for sites that classify by VLAN priority (default: 0)."`
-	MaxRate     *string `placeholder:"RATE" help:"Cap on the rate of each connection, such as 2gbit (default: none)."`
+	MaxRate     *string `placeholder:"RATE" help:"Cap on the rate of each connection, such as 2gbit; a peer can get that times --connections (default: none)."`
 	GSO         *bool   `negatable:"" help:"Let the kernel or NIC segment UDP (default: on)."`
 	Metrics     *string `placeholder:"ADDR" complete:"off" help:"Where to serve /metrics and /healthz, or off (default: 127.0.0.1:9791)."`
 	LogLevel    *string `placeholder:"LEVEL" complete:"debug info warn error" help:"debug, info, warn or error (default: info)."`
