@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -146,16 +147,17 @@ func descriptors(t *testing.T) map[int]string {
 	return open
 }
 
-// flow sends numbered datagrams and requires them all, in order. So that none
-// is shed, they are ECN-capable and never far ahead of the receiver.
-func flow(out, in *net.UDPConn, packets int) error {
+// flow sends numbered datagrams, requires them in order, and counts those that
+// never come. So that few are shed, they are ECN-capable and never far ahead of
+// the receiver.
+func flow(out, in *net.UDPConn, packets int, missing *atomic.Uint64) error {
 	const ahead = 8
 	if err := ipv4.NewConn(out).SetTOS(int(roce.ECT0)); err != nil {
 		return err
 	}
 	to, buffer := in.LocalAddr().(*net.UDPAddr).AddrPort(), make([]byte, 20000)
 	for sent, received := 0, 0; received < packets; {
-		if sent < packets && sent < received+ahead {
+		if sent < received+ahead { // also past the last, which may be the one that is shed
 			binary.BigEndian.PutUint32(buffer, uint32(sent))
 			if _, err := out.WriteToUDPAddrPort(buffer[:[]int{4, 1400, len(buffer), 64}[sent%4]], to); err != nil {
 				return err
@@ -167,10 +169,12 @@ func flow(out, in *net.UDPConn, packets int) error {
 		if _, err := in.Read(buffer); err != nil {
 			return fmt.Errorf("packet %d to %v: %w", received, to, err)
 		}
-		if got := binary.BigEndian.Uint32(buffer); int(got) != received {
-			return fmt.Errorf("packet %d to %v came in place of %d", got, to, received)
+		got := int(binary.BigEndian.Uint32(buffer))
+		if got < received {
+			return fmt.Errorf("packet %d to %v came after %d", got, to, received-1)
 		}
-		received++
+		missing.Add(uint64(got - received))
+		received = got + 1
 	}
 	return nil
 }
@@ -183,10 +187,11 @@ func TestFourWorkersKeepEachFlowInOrder(t *testing.T) {
 	// The flows start before any connection exists, and run both ways.
 	const flows = 24
 	results := make(chan error, flows)
+	var missing atomic.Uint64
 	for i := range flows {
 		from, to := []*lab.Host{a, b}[i%2], []*lab.Host{b, a}[i%2]
 		out, in := from.ListenUDP(from.Overlay4, 0), to.ListenUDP(to.Overlay4, 0)
-		go func() { results <- flow(out, in, 200) }()
+		go func() { results <- flow(out, in, 200, &missing) }()
 	}
 	for range flows {
 		if err := <-results; err != nil {
@@ -194,6 +199,10 @@ func TestFourWorkersKeepEachFlowInOrder(t *testing.T) {
 		}
 		onA.status()
 		onB.reload <- struct{}{}
+	}
+	// On a starved machine a packet can outstay the queue's limit. No other may be lost.
+	if shed := onA.drops()["queue_delay"] + onB.drops()["queue_delay"]; missing.Load() > shed {
+		t.Errorf("%d packets are missing, and %d were shed", missing.Load(), shed)
 	}
 	must(t, a.Transfer(b, b.Overlay6, 16<<20))
 
