@@ -25,13 +25,27 @@ func halfOfWireguard() []target         { return []target{{atMost: 0.5, versus: 
 func throughput(name, title string, targets []target, link lab.Link, args ...string) scenario {
 	return scenario{
 		name: name,
-		rows: []row{{name: name, title: title, unit: "Gbit/s", targets: targets, charted: true}},
+		rows: []row{{name: name, title: title, unit: "Gbit/s", targets: targets, charted: true}, memoryRow(name)},
 		run: func(t *trial) {
 			a, b := lab.Pair(t, link)
 			n := t.connect(b, a)
 			t.record(name, t.iperf(a, b, n.address(b), args...).wait().Rate/1e9)
+			t.recordMemory(name, n.processes)
 		},
 	}
+}
+
+func memoryRow(scenario string) row {
+	return row{name: scenario + "-memory", title: "Peak memory of the larger daemon", unit: "MiB", targets: []target{{atMost: 48}}}
+}
+
+func (t *trial) recordMemory(scenario string, daemons []*lab.Process) {
+	if len(daemons) == 0 {
+		return
+	}
+	_, receiver := daemons[0].Memory()
+	_, sender := daemons[1].Memory()
+	t.record(memoryRow(scenario).name, float64(max(sender, receiver))/(1<<20))
 }
 
 // oneStream also takes what that stream costs in processor time and memory.
@@ -43,7 +57,7 @@ func oneStream() scenario {
 				targets: append(timesWireguard(3), target{versus: vxlan})},
 			{name: "cpu-tunnel", title: "CPU of both daemons", unit: "s/GiB", targets: halfOfWireguard()},
 			{name: "cpu-machine", title: "CPU of the whole machine, iperf3 included", unit: "s/GiB", targets: []target{{versus: wireguard}}},
-			{name: "memory", title: "Peak memory of the larger daemon", unit: "MiB", targets: []target{{atMost: 48}}},
+			memoryRow("tcp-1500"),
 		},
 		run: func(t *trial) {
 			a, b := lab.Pair(t, lab.Link{})
@@ -57,9 +71,7 @@ func oneStream() scenario {
 				return
 			}
 			t.record("cpu-tunnel", (n.cpu()-tunnel).Seconds()/gib)
-			_, receiver := n.processes[0].Memory()
-			_, sender := n.processes[1].Memory()
-			t.record("memory", float64(max(sender, receiver))/(1<<20))
+			t.recordMemory("tcp-1500", n.processes)
 		},
 	}
 }
