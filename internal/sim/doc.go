@@ -3,7 +3,7 @@
 //
 // A seed decides the hosts, their traffic and every fault, and always replays:
 //
-//	go test ./internal/sim -run TestSeeds -v -first SEED -seeds 1 -trace
+//	go test ./internal/sim -run TestSeeds -v -args -first SEED -seeds 1 -trace
 //
 // Besides ipoibds there are plain RFC 4755 peers, Linux-style peers and peers
 // that refuse connected mode. These share only the codecs with the product.
