@@ -149,6 +149,11 @@ func (p *peer) answered(now roce.Time, size int) {
 	case probeLarge:
 		if p.stopProbing(now); s.size < s.from {
 			p.changePath(now, errBlackHole, func() { s.ceiling = s.size })
+			// The ceiling may be no news: a lane refilled after a Linux peer's
+			// message is dialled with the larger acceptablePathMTU.
+			if c := p.slots[0].target; c != nil && c.PathMTU > s.size {
+				p.reconnect(now, errBlackHole)
+			}
 		}
 	case probeSmall:
 		if s.strikes++; s.strikes == probeStrikes {

@@ -33,7 +33,7 @@ func runSeeds(t *testing.T, first, count uint64) (total Tally) {
 				tally, err := Run(first+i, out)
 				if err != nil {
 					failures.Add(1)
-					t.Errorf("%v\nreplay: go test ./internal/sim -run TestSeeds -v -first %d -seeds 1 -trace", err, first+i)
+					t.Errorf("%v\nreplay: go test ./internal/sim -run TestSeeds -v -args -first %d -seeds 1 -trace", err, first+i)
 				}
 				mutex.Lock()
 				total.Add(tally)
@@ -117,3 +117,7 @@ func TestTheChecksCanFail(t *testing.T) {
 		}
 	}
 }
+
+// A connection to a Linux-style peer was once redialled above a ceiling that
+// probing had already found, and then never stepped down.
+func TestRedialStepsDownToAKnownCeiling(t *testing.T) { runSeeds(t, 65032, 1) }
