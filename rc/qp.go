@@ -199,6 +199,18 @@ func (q *QP) fail(err error) {
 // Idle reports whether nothing is queued or unacknowledged.
 func (q *QP) Idle() bool { return q.flight.count == 0 && q.current == nil && q.queue.len == 0 }
 
+// Holds reports whether a message whose Flow&mask equals flow is queued or
+// unacknowledged. It looks at them all.
+func (q *QP) Holds(flow, mask uint32) bool {
+	matches := func(m *Message) bool { return m != nil && m.Flow&mask == flow }
+	for i := range q.flight.count {
+		if matches(q.flight.at(i).msg) {
+			return true
+		}
+	}
+	return matches(q.current) || q.queue.contains(matches)
+}
+
 // Stalled returns how long the oldest unacknowledged packet has been the
 // oldest, or zero if there is none.
 func (q *QP) Stalled(now roce.Time) time.Duration {

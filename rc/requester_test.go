@@ -2,6 +2,7 @@ package rc
 
 import (
 	"bytes"
+	"slices"
 	"testing"
 	"time"
 
@@ -219,4 +220,30 @@ func TestCloseReturnsWhatWasNeverSent(t *testing.T) {
 		p.qp.Send(p.now, m)
 	}
 	p.wantCount("drops", p.counters.DroppedClosed, 4)
+}
+
+func TestHoldsAFlowUntilItIsAcknowledged(t *testing.T) {
+	p := newPeer(t, func(c *Config) { c.Window = 2 * testMTU })
+	want := func(why string, flows ...uint32) {
+		t.Helper()
+		for flow := range uint32(5) {
+			if got := p.qp.Holds(flow<<24, 0xff<<24); got != slices.Contains(flows, flow) {
+				t.Errorf("%s: Holds is %v for flow %d", why, got, flow)
+			}
+		}
+	}
+	p.send(1, 1<<24|7)
+	p.send(3*testMTU, 2<<24|7)
+	p.send(1, 3<<24|7)
+	want("queued", 1, 2, 3)
+	p.wantData("one message and part of the next", 0, 1)
+	want("sent, partly sent and queued", 1, 2, 3)
+	p.ack(1)
+	want("between two packets of a message", 2, 3)
+	p.wantData("its rest", 2, 3)
+	p.ack(3)
+	p.wantData("the last message", 4)
+	want("unacknowledged", 3)
+	p.ack(4)
+	want("idle")
 }

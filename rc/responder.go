@@ -6,9 +6,8 @@ import "ipoibd/roce"
 type responder struct {
 	expected roce.PSN
 	msn      uint32
-	open     bool     // a message has begun
-	length   int      // of that message so far
-	partial  *Message // its buffer, or nil if it is being dropped
+	partial  assembly
+	guess    int // the length of the last message of several packets
 	whole    messageList
 	held     holdBuffer
 
@@ -117,19 +116,16 @@ func (q *QP) accept(op roce.Opcode, payload []byte) error {
 		first, last, valid = true, true, n <= q.mtu
 	default:
 	}
-	if !valid || first == r.open {
+	if !valid || first == r.partial.open {
 		return q.reject(roce.NAKInvalidRequest, ErrInvalidRequest)
 	}
-	if r.length+len(payload) > q.cfg.MaxReceive {
+	if r.partial.length+len(payload) > q.cfg.MaxReceive {
 		return q.reject(roce.NAKRemoteOperation, ErrTooLong)
 	}
-	if first && !q.begin(len(payload), last) {
+	if (first || r.partial.lacks(len(payload))) && !q.makeRoom(len(payload), first, last) {
 		return ErrNotReady
 	}
-	if r.partial != nil {
-		copy(r.partial.Data[r.length:], payload)
-	}
-	r.length += len(payload)
+	r.partial.add(payload)
 	if last {
 		q.complete()
 	}
@@ -155,32 +151,38 @@ func (r *responder) closeGap() {
 	r.starved = false
 }
 
-// begin opens a message whose first packet has n bytes.
-func (q *QP) begin(n int, last bool) bool {
+// makeRoom finds a buffer for a message's next n bytes, or owes an RNR NAK.
+func (q *QP) makeRoom(n int, first, last bool) bool {
 	r := &q.responder
-	if !last {
-		n = q.cfg.MaxReceive
+	size := q.cfg.MaxReceive
+	if last {
+		size = r.partial.length + n
+	} else if first && q.cfg.Selective { // a plain peer expects no RNR NAK within a message
+		size = min(size, max(r.guess, 2*q.mtu))
 	}
-	r.partial = q.cfg.Pool.getReceive(n)
-	if r.partial == nil && !q.cfg.NeverRNR {
+	switch {
+	case r.partial.reserve(q.cfg.Pool, size):
+	case q.cfg.NeverRNR:
+		r.partial.drop(q.cfg.Pool)
+	default:
 		r.nakked, r.starved = true, true
 		r.owe(replyRNR)
 		return false
 	}
-	r.open = true
 	return true
 }
 
 func (q *QP) complete() {
 	r := &q.responder
-	if m := r.partial; m != nil {
-		m.Data = m.Data[:r.length]
+	if r.partial.length > q.mtu {
+		r.guess = r.partial.length
+	}
+	if m := r.partial.finish(q.cfg.Pool); m != nil {
 		r.whole.push(m)
 		q.cfg.Counters.MessagesReceived++
 	} else {
 		q.cfg.Counters.DroppedNoBuffer++
 	}
-	r.open, r.length, r.partial = false, 0, nil
 	r.msn++
 }
 
@@ -191,9 +193,7 @@ func (q *QP) reject(s roce.Syndrome, err error) error {
 }
 
 func (r *responder) close(pool *Pool) {
-	if r.partial != nil {
-		pool.Put(r.partial)
-	}
+	r.partial.drop(pool)
 	for m := r.whole.pop(); m != nil; m = r.whole.pop() {
 		pool.Put(m)
 	}

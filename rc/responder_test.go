@@ -160,3 +160,68 @@ func TestNeverRNR(t *testing.T) {
 	p.wantOnly("the first message is dropped whole", 2)
 	p.wantCount("drops", p.counters.DroppedNoBuffer, 1)
 }
+
+// writeMessage writes the packets of data from a number on, and returns the next number.
+func (p *peer) writeMessage(number int, data []byte) int {
+	p.Helper()
+	for offset := 0; offset < len(data); offset += testMTU {
+		end := min(offset+testMTU, len(data))
+		op := roce.OpSendMiddle
+		switch {
+		case len(data) <= testMTU:
+			op = roce.OpSendOnly
+		case offset == 0:
+			op = roce.OpSendFirst
+		case end == len(data):
+			op = roce.OpSendLast
+		}
+		p.wantErr("part of a message", p.write(request(op, number, data[offset:end])), nil)
+		number++
+	}
+	return number
+}
+
+func TestReceiveBufferFitsItsMessage(t *testing.T) {
+	for _, option := range []func(*Config){selective, func(*Config) {}} {
+		p, number := newPeer(t, option), 0
+		for _, size := range []int{1504, 65524, 65524, 1504, 1504, 9004, 2049, 32768, 32769, 100} {
+			number = p.writeMessage(number, pattern(size))
+			if n := p.pool.InUse(); n >= 2*size {
+				t.Errorf("a message of %d bytes takes %d", size, n)
+			}
+			p.wantMessage("whatever came before it", pattern(size))
+		}
+	}
+}
+
+func TestRepairReleasesManyShortMessagesWithoutRNR(t *testing.T) {
+	p := newPeer(t, selective, func(c *Config) { c.Pool = NewPool(4 << 20) })
+	data := pattern(1504)
+	p.wantErr("a start", p.write(request(roce.OpSendFirst, 0, data[:testMTU])), nil)
+	if n := p.pool.InUse(); n > 2*testMTU {
+		t.Errorf("one packet takes %d bytes", n)
+	}
+	const messages = 300
+	for number := 2; number < 2*messages; {
+		number = p.writeMessage(number, data)
+	}
+	p.wantErr("the repair", p.write(request(roce.OpSendLast, 1, data[testMTU:])), nil)
+	p.wantReply("all is accepted", roce.ACK, 2*messages-1)
+	for range messages {
+		p.wantMessage("each message", data)
+	}
+}
+
+func TestMessageThatCannotGrowDrawsRNR(t *testing.T) {
+	p := newPeer(t, selective, smallPool)
+	data := pattern(2*testMTU + 1)
+	p.wantErr("a start", p.write(request(roce.OpSendFirst, 0, data[:testMTU])), nil)
+	p.wantErr("more", p.write(request(roce.OpSendMiddle, 1, data[testMTU:2*testMTU])), nil)
+	release := p.exhaust()
+	end := request(roce.OpSendLast, 2, data[2*testMTU:])
+	p.wantErr("no larger buffer", p.write(end), ErrNotReady)
+	p.wantReply("the peer is to wait", roce.RNRNAK|rnrTimer, 2)
+	release()
+	p.wantErr("the retry", p.write(end), nil)
+	p.wantMessage("nothing was lost", data)
+}

@@ -199,6 +199,19 @@ func (s *sendQueue) drain(all []*Message) []*Message {
 	return all
 }
 
+func (s *sendQueue) contains(matches func(*Message) bool) bool {
+	for _, f := range [...]*flow{s.fresh.head, s.old.head} {
+		for ; f != nil; f = f.next {
+			for m := f.messages.head; m != nil; m = m.next {
+				if matches(m) {
+					return true
+				}
+			}
+		}
+	}
+	return false
+}
+
 func (s *sendQueue) grown() bool { return s.flows > keptFlows }
 
 // trim frees the flow records of an empty queue.
