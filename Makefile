@@ -15,7 +15,7 @@ endif
 LDFLAGS = -X main.version=$(VERSION)
 
 # Tools are built once for each version, outside the checkout and go.mod.
-TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ipoibd
+export TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ipoibd
 GOLANGCI_VERSION := v2.15.0
 GOLANGCI := $(TOOLS)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
 
@@ -26,7 +26,7 @@ BENCHFLAGS ?=
 
 WITH_BINARY := IPOIBD_BINARY=$(CURDIR)/bin/ipoibd
 
-.PHONY: build demo test lint interop bench plots soak fuzz clean help root
+.PHONY: build demo test lint interop bench bench-release plots soak fuzz clean help root
 
 build: ## Build a static bin/ipoibd
 	CGO_ENABLED=0 $(GO) build -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o bin/ipoibd ./cmd/ipoibd
@@ -42,7 +42,7 @@ test: root build ## Run the unit, simulator and end-to-end tests (root)
 	@scripts/need $(LAB_PACKAGES) gcc libc6-dev
 	$(GO) mod download
 	CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $$($(GO) list ./... | grep -Ev '/(e2e|internal/sim)$$')
-	scripts/go-test ./internal/sim $(sort $(dir $(shell grep -rlx --include='*_test.go' '//go:build !race' .)))
+	scripts/go-test $(sort ./internal/sim/ $(dir $(shell grep -rlx --include='*_test.go' '//go:build !race' .)))
 	$(WITH_BINARY) scripts/go-test -parallel 6 -timeout 15m ./e2e
 
 lint: $(GOLANGCI) ## Run the static checks
@@ -63,9 +63,12 @@ interop: root build ## Test against Linux's IPoIB driver, tshark, Scapy and Prom
 
 bench: root build ## Compare with wireguard-go, VXLAN and the bare link; BENCHFLAGS=-h for choices (root)
 	@scripts/need $(LAB_PACKAGES) iperf3
-	$(GO) run -buildvcs=false ./bench -ipoibd bin/ipoibd -tools $(TOOLS) $(BENCHFLAGS)
+	$(GO) run -buildvcs=false ./bench -ipoibd bin/ipoibd -tools $(TOOLS) $(BENCH_PRESET) $(BENCHFLAGS)
 
-plots: BENCHFLAGS += -scenarios 'loss-[0-9]*,bbr-loss-[0-9]*,converge' -plots docs
+bench-release: BENCH_PRESET = -contenders ipoibd,baseline -baseline release
+bench-release: bench ## Compare with the latest release, and mark each loss of more than 5 % (root)
+
+plots: BENCH_PRESET = -scenarios 'loss-[0-9]*,bbr-loss-[0-9]*,converge' -plots docs
 plots: bench ## Measure and redraw the plots of docs/congestion.md (root)
 
 soak: root build ## Run the long tests (root)
@@ -79,7 +82,7 @@ clean: ## Remove what was built
 	rm -rf bin dist .cache
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 16
 
 root:
 	@[ "$$(id -u)" = 0 ] || { echo 'This makes network namespaces, which needs root: run "sudo make $(MAKECMDGOALS)".' >&2; exit 1; }

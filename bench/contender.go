@@ -46,7 +46,8 @@ func (n *network) cpu() (sum time.Duration) {
 func contenders(o *options) []contender {
 	all := []contender{{name: ipoibd, address: overlay, install: func() error { return findIPoIBD(o) }, join: joinIPoIBD(&o.ipoibd, o.flags)}}
 	if o.baseline != "" {
-		all = append(all, contender{name: baseline, standsFor: ipoibd, address: overlay, join: joinIPoIBD(&o.baseline, o.flags)})
+		all = append(all, contender{name: baseline, standsFor: ipoibd, address: overlay,
+			install: func() error { return findBaseline(o) }, join: joinIPoIBD(&o.baseline, o.flags)})
 	}
 	wg := wireguardIn(o.tools)
 	return append(all,
@@ -65,6 +66,20 @@ func findIPoIBD(o *options) (err error) {
 		}
 	}
 	o.ipoibd, err = lab.Build()
+	return err
+}
+
+func findBaseline(o *options) error {
+	if o.baseline != "release" {
+		return nil
+	}
+	if err := os.Setenv("TOOLS", o.tools); err != nil {
+		return err
+	}
+	releases, err := lab.Releases()
+	if err == nil {
+		o.baseline = releases[len(releases)-1].Binary
+	}
 	return err
 }
 

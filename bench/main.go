@@ -31,7 +31,7 @@ func main() {
 	flag.IntVar(&o.rounds, "rounds", 5, "trials behind each median")
 	flag.IntVar(&o.seconds, "seconds", 3, "length of a trial")
 	flag.StringVar(&o.ipoibd, "ipoibd", "", "the `binary` to measure (default: build the checkout)")
-	flag.StringVar(&o.baseline, "baseline", "", "another ipoibd `binary`, to measure a change against")
+	flag.StringVar(&o.baseline, "baseline", "", "another ipoibd `binary` to measure a change against, or \"release\" for the latest release")
 	flag.StringVar(&o.flags, "flags", "", "further `arguments` for ipoibd")
 	flag.StringVar(&o.tools, "tools", filepath.Join(cache, "ipoibd"), "`directory` that keeps wireguard-go")
 	flag.StringVar(&o.chart, "chart", "", "write an SVG chart to this `file`")
@@ -79,6 +79,7 @@ func run(o *options) error {
 	results, failed := measure(o, chosen, field)
 	r := newReport(chosen, field, results)
 	fmt.Printf("\n%s\n%s; medians of %d rounds of %d s.\n", r.table(), describeMachine(), o.rounds, o.seconds)
+	fmt.Print(r.losses())
 	if o.chart != "" {
 		failed = errors.Join(failed, os.WriteFile(o.chart, []byte(r.chart()), 0o644))
 	}

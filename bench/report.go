@@ -76,10 +76,13 @@ func (r report) table() string {
 			cells = append(cells, cell)
 		}
 		var verdicts []string
-		for _, goal := range slices.Concat(row.targets, []target{{versus: baseline}}) {
+		for _, goal := range row.targets {
 			if verdict := r.judge(row.name, goal); verdict != "" {
 				verdicts = append(verdicts, verdict)
 			}
+		}
+		if verdict, _ := r.compare(row); verdict != "" {
+			verdicts = append(verdicts, verdict)
 		}
 		line(append(cells, strings.Join(verdicts, "; ")))
 	}

@@ -38,13 +38,20 @@ func Binary(t T) string {
 	return path
 }
 
-// build writes to a fixed place, where go build finds a fresh binary and keeps it.
-func build() (string, error) {
+func checkout() (string, error) {
 	module, err := exec.Command("go", "env", "GOMOD").Output()
 	if err != nil {
 		return "", fmt.Errorf("finding the checkout: %w", err)
 	}
-	root := filepath.Dir(strings.TrimSpace(string(module)))
+	return filepath.Dir(strings.TrimSpace(string(module))), nil
+}
+
+// build writes to a fixed place, where go build finds a fresh binary and keeps it.
+func build() (string, error) {
+	root, err := checkout()
+	if err != nil {
+		return "", err
+	}
 	dir := filepath.Join(root, ".cache", "lab")
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return "", err
