@@ -8,6 +8,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"ipoibd/internal/logging"
 	"ipoibd/ipoib"
 )
 
@@ -36,6 +37,7 @@ var (
 	buildInfo   = newFamily("build_info", "Always 1, with the versions as labels.", "version", "goversion")
 	workers     = newFamily("workers", "Data-path workers.")
 	bufferBytes = newFamily("buffer_bytes", "Memory of the packets that are queued, held or unacknowledged.")
+	lostLines   = newFamily("log_lost_lines_total", "Log lines that stderr did not take.")
 )
 
 type collector struct{ source Source }
@@ -54,6 +56,7 @@ func (c collector) Collect(samples chan<- prometheus.Metric) {
 	s.put(buildInfo, 1, c.source.Version, runtime.Version())
 	s.put(workers, float64(status.Workers))
 	s.put(bufferBytes, float64(status.BufferBytes))
+	s.put(lostLines, float64(logging.Lost()))
 	for i := range status.Interfaces {
 		s.link(&status.Interfaces[i])
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"strings"
@@ -12,6 +13,7 @@ import (
 	"github.com/alecthomas/kong"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/logging"
 )
 
 // commands is the command line. Each command has a Run method, and may have a
@@ -56,7 +58,9 @@ func main() {
 		return
 	}
 	if !errors.Is(err, errReported) {
-		fmt.Fprintln(os.Stderr, "ipoibd:", oneLine(err.Error()))
+		stderr := logging.NewQueue(os.Stderr) // so that a signal ends the wait for a full pipe
+		printError(stderr, err)
+		flush(ctx, stderr)
 	}
 	if _, ok := errors.AsType[usageError](err); ok {
 		os.Exit(exitUsage)
@@ -66,6 +70,8 @@ func main() {
 	}
 	os.Exit(exitFailure)
 }
+
+func printError(w io.Writer, err error) { fmt.Fprintln(w, "ipoibd:", oneLine(err.Error())) }
 
 func newParser() (*kong.Kong, error) {
 	return kong.New(&commands{}, kong.Name("ipoibd"), kong.Help(printHelp), kong.Vars{"version": versionLine()})

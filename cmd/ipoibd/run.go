@@ -2,15 +2,17 @@ package main
 
 import (
 	"context"
+	"errors"
 	"os"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/daemon"
+	"ipoibd/internal/logging"
 )
 
 type runCmd struct {
@@ -31,27 +33,54 @@ Examples:
     ipoibd --config /etc/ipoibd/ipoibd.yaml --log-level debug`
 }
 
-func (c *runCmd) Run(ctx context.Context, hup hangups) error {
-	// The link must not go down because whatever reads the log has.
-	signal.Ignore(syscall.SIGPIPE)
+// How long an exit waits for the reader of the log: after a signal, and after a
+// failure, when the daemon must still get out of its successor's way.
+const (
+	flushOnSignal  = 250 * time.Millisecond
+	flushOnFailure = 5 * time.Second
+)
 
-	load := func() (config.Config, error) { return loadConfig(ctx, c.Flags) }
-	cfg, err := load()
+func (c *runCmd) Run(ctx context.Context, hup hangups) error {
+	// The link must not go down because whatever reads the log has, or has stalled.
+	signal.Ignore(syscall.SIGPIPE)
+	stderr := logging.NewQueue(os.Stderr)
+
+	err := c.serve(ctx, hup, stderr)
+	if err != nil && !errors.Is(err, errReported) {
+		printError(stderr, err)
+		err = errors.Join(errReported, err)
+	}
+	patience, cancel := context.WithTimeout(ctx, flushOnFailure)
+	defer cancel()
+	flush(patience, stderr)
+	return err
+}
+
+// flush waits for the queue until a moment after ctx ends.
+func flush(ctx context.Context, q *logging.Queue) {
+	q.Flush(ctx)
+	last, cancel := context.WithTimeout(context.Background(), flushOnSignal)
+	defer cancel()
+	q.Flush(last)
+}
+
+func (c *runCmd) serve(ctx context.Context, hup hangups, stderr *logging.Queue) error {
+	cfg, err := loadConfig(ctx, c.Flags)
 	if ctx.Err() != nil {
 		return nil //nolint:nilerr // Told to stop before it began.
 	}
 	if err != nil {
 		return err
 	}
+	encoder := logging.JSON()
+	if cfg.LogFormat == config.LogConsole {
+		encoder = logging.Console()
+	}
 	level := zap.NewAtomicLevelAt(cfg.LogLevel)
-	log := newLogger(cfg.LogFormat, level)
+	log := logging.New(stderr, encoder, level)
+	zap.RedirectStdLog(log) // for libraries
 
-	reload := make(chan struct{})
-	go func() {
-		for range hup {
-			reload <- struct{}{}
-		}
-	}()
+	reload, load := c.reloads(hup)
 	err = daemon.Run(ctx, daemon.Options{Config: cfg, Log: log, Level: level, Version: buildVersion(), Reload: reload, Load: load})
 	if err != nil && cfg.LogFormat == config.LogJSON {
 		log.Error(oneLine(err.Error())) // a collector expects nothing but JSON
@@ -60,20 +89,23 @@ func (c *runCmd) Run(ctx context.Context, hup hangups) error {
 	return err
 }
 
-// newLogger leaves out callers and stack traces, which mean nothing to an operator.
-func newLogger(format config.LogFormat, level zap.AtomicLevel) *zap.Logger {
-	layout := zapcore.EncoderConfig{
-		TimeKey:        "ts",
-		LevelKey:       "level",
-		MessageKey:     "msg",
-		EncodeTime:     zapcore.TimeEncoderOfLayout("2006-01-02T15:04:05.000Z07:00"),
-		EncodeLevel:    zapcore.LowercaseLevelEncoder,
-		EncodeDuration: zapcore.StringDurationEncoder,
+// reloads reads the file after each SIGHUP, and only then tells the daemon,
+// which so never waits for a large file or a dead mount.
+func (c *runCmd) reloads(hup hangups) (ready <-chan struct{}, load func() (config.Config, error)) {
+	type outcome struct {
+		config config.Config
+		err    error
 	}
-	encoder := zapcore.NewJSONEncoder(layout)
-	if format == config.LogConsole {
-		layout.EncodeLevel, layout.ConsoleSeparator = zapcore.CapitalLevelEncoder, " "
-		encoder = zapcore.NewConsoleEncoder(layout)
+	reload, outcomes := make(chan struct{}), make(chan outcome, 1)
+	go func() {
+		for range hup {
+			cfg, err := config.Load(c.Flags)
+			outcomes <- outcome{cfg, err}
+			reload <- struct{}{}
+		}
+	}()
+	return reload, func() (config.Config, error) {
+		o := <-outcomes
+		return o.config, o.err
 	}
-	return zap.New(zapcore.NewCore(encoder, zapcore.Lock(os.Stderr), level))
 }
