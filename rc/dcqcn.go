@@ -14,20 +14,19 @@ type notificationPoint struct {
 	wakeAt roce.Time // nextAt, if one is waiting for it
 }
 
-// transmitCNP adds the owed CNP to b if it is time, and reports false if b is full.
-func (q *QP) transmitCNP(now roce.Time, b *roce.Batch) bool {
-	n := &q.notifier
+// transmit adds the owed CNP to b if it is time, and reports false if b is full.
+func (n *notificationPoint) transmit(now roce.Time, b *roce.Batch, cfg *Config) bool {
 	if now < n.nextAt {
 		n.wakeAt = n.nextAt
 		return true
 	}
-	path := q.cfg.Path
-	path.Class = q.cfg.CNPClass
-	if !b.Add(&path, &roce.Packet{Opcode: roce.OpCNP, BECN: true, PKey: q.cfg.PKey, DestQPN: q.cfg.RemoteQPN}) {
+	path := cfg.Path
+	path.Class = cfg.CNPClass
+	if !b.Add(&path, &roce.Packet{Opcode: roce.OpCNP, BECN: true, PKey: cfg.PKey, DestQPN: cfg.RemoteQPN}) {
 		return false
 	}
-	*n = notificationPoint{nextAt: now.Add(q.cfg.DCQCN.CNPInterval), wakeAt: roce.Never}
-	q.cfg.Counters.CNPsSent++
+	*n = notificationPoint{nextAt: now.Add(cfg.DCQCN.CNPInterval), wakeAt: roce.Never}
+	cfg.Counters.CNPsSent++
 	return true
 }
 

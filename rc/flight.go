@@ -21,13 +21,11 @@ const (
 
 // sentPacket is all that is needed to rebuild a packet and to judge its fate.
 type sentPacket struct {
-	msg    *Message
+	segment
 	at     roce.Time // of its last transmission
 	order  uint64    // of that transmission among all, from 1
-	offset uint16    // into msg
 	size   uint16    // on the wire
 	state  packetState
-	last   bool // of its message
 	resent bool
 }
 
@@ -49,14 +47,12 @@ type flight struct {
 func (f *flight) at(i int) *sentPacket { return &f.ring[(int(f.oldest)+i)&(len(f.ring)-1)] }
 
 // push records the first transmission of the next PSN.
-func (f *flight) push(now roce.Time, m *Message, offset, size int, last bool) {
+func (f *flight) push(now roce.Time, seg segment, size int) {
 	if f.count == len(f.ring) {
 		f.ring = regrow(f.ring, f.oldest, f.count+1)
 	}
 	f.order++
-	s := f.at(f.count)
-	s.msg, s.at, s.order, s.offset, s.size = m, now, f.order, uint16(offset), uint16(size)
-	s.state, s.last, s.resent = inFlight, last, false
+	*f.at(f.count) = sentPacket{segment: seg, at: now, order: f.order, size: uint16(size)}
 	f.count++
 	f.bytes += size
 }
@@ -68,7 +64,7 @@ func (f *flight) pop() *Message {
 	f.oldest = f.oldest.Add(1)
 	f.count--
 	f.repair = max(f.repair-1, 0)
-	if s.last {
+	if s.final() {
 		return s.msg
 	}
 	return nil
@@ -120,7 +116,7 @@ func (f *flight) latest() int {
 	return index
 }
 
-// regrow returns a ring with at least n slots and the content of old, which
+// regrow returns a ring with at least n entries and the content of old, which
 // starts at first. Rings are indexed by PSN.
 func regrow[T any](old []T, first roce.PSN, n int) []T {
 	size := max(len(old), 4)

@@ -15,9 +15,9 @@ func FuzzAcknowledgement(f *testing.F) {
 	f.Add(uint8(roce.NAKSequence), uint8(1), uint32(1<<24-1))
 	f.Fuzz(func(t *testing.T, syndrome, number uint8, msn uint32) {
 		p := inFlightPeer(t, 40)
-		before := p.qp.flight.bytes
+		before := p.qp.requester.flight.bytes
 		err := p.write(acknowledgement(roce.Syndrome(syndrome), int(number), msn))
-		if err != nil && p.qp.flight.bytes != before {
+		if err != nil && p.qp.requester.flight.bytes != before {
 			t.Fatal("a refused acknowledgement had an effect")
 		}
 		p.wait(10 * ms)
@@ -49,7 +49,7 @@ func FuzzPeer(f *testing.F) {
 // connection to live on. Refusals are expected.
 func (p *peer) step(action, a, b, c byte) {
 	early := p.qp.responder.expected.Add(int(a%8) - 1)
-	acked := p.qp.flight.oldest.Add(int(a%8) - 1)
+	acked := p.qp.requester.flight.oldest.Add(int(a%8) - 1)
 	switch action % 16 {
 	case 0, 1:
 		if size := int(a) * int(b) / 4; p.pool.available() >= MaxMessage {
@@ -79,7 +79,7 @@ func (p *peer) step(action, a, b, c byte) {
 // checkBooks recounts what the QP keeps running totals of.
 func (p *peer) checkBooks() {
 	p.Helper()
-	f := &p.qp.flight
+	f := &p.qp.requester.flight
 	var bytes, lostPackets int
 	for i := range f.count {
 		switch s := f.at(i); s.state {
@@ -92,11 +92,11 @@ func (p *peer) checkBooks() {
 		case held:
 		}
 	}
-	if bytes != f.bytes || lostPackets != f.lost || f.count > p.qp.span || p.qp.loss.reach > f.count {
+	if bytes != f.bytes || lostPackets != f.lost || f.count > p.qp.shared.span || p.qp.requester.loss.reach > f.count {
 		p.Fatalf("%d bytes in flight and %d packets lost, but the books say %d and %d", bytes, lostPackets, f.bytes, f.lost)
 	}
-	r := &p.qp.retry
-	if f.count > 0 && f.lost == 0 && !r.probe && min(r.timeoutAt, r.rnrUntil) > p.now.Add(time.Hour) && p.qp.err == nil {
+	r := &p.qp.requester.retry
+	if f.count > 0 && f.lost == 0 && !r.tailOwed && min(r.timeoutAt, r.rnrUntil) > p.now.Add(time.Hour) && p.qp.shared.err == nil {
 		p.Fatal("packets are unacknowledged, and nothing will happen")
 	}
 }

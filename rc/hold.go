@@ -33,35 +33,35 @@ func (r run) end() int { return r.offset + r.length }
 type holdBuffer struct {
 	ring    []heldPacket // by PSN; its length is a power of two
 	span    int          // packets from the expected to the highest held, or 0
-	replies uint32       // that have told of runs
+	replies uint32       // how many replies have told of runs
 }
 
 type heldPacket struct {
 	payload *Message // nil in a hole
-	arrived uint32   // the count of replies then
+	arrived uint32   // the value of replies when it arrived
 	opcode  roce.Opcode
 }
 
-func (h *holdBuffer) slot(psn roce.PSN) *heldPacket { return &h.ring[int(psn)&(len(h.ring)-1)] }
+func (h *holdBuffer) at(psn roce.PSN) *heldPacket { return &h.ring[int(psn)&(len(h.ring)-1)] }
 
 func (h *holdBuffer) has(expected roce.PSN, ahead int) bool {
-	return ahead < h.span && h.slot(expected.Add(ahead)).payload != nil
+	return ahead < h.span && h.at(expected.Add(ahead)).payload != nil
 }
 
 func (h *holdBuffer) put(expected roce.PSN, ahead int, op roce.Opcode, payload *Message) {
 	if ahead >= len(h.ring) {
 		h.ring = regrow(h.ring, expected, ahead+1)
 	}
-	*h.slot(expected.Add(ahead)) = heldPacket{payload, h.replies, op}
+	*h.at(expected.Add(ahead)) = heldPacket{payload, h.replies, op}
 	h.span = max(h.span, ahead+1)
 }
 
 // shift moves past psn, which has just been accepted, and returns its payload
 // if that was held.
 func (h *holdBuffer) shift(psn roce.PSN) *Message {
-	slot := h.slot(psn)
-	m := slot.payload
-	slot.payload = nil
+	p := h.at(psn)
+	m := p.payload
+	p.payload = nil
 	h.span--
 	return m
 }
@@ -72,7 +72,7 @@ func (h *holdBuffer) nextNews(expected roce.PSN, from int) run {
 	for i := max(from, 1); i < h.span; {
 		r, fresh := run{offset: i}, false
 		for ; r.length < maxRunLength && h.has(expected, i); i++ {
-			fresh = fresh || h.replies-h.slot(expected.Add(i)).arrived < tellings
+			fresh = fresh || h.replies-h.at(expected.Add(i)).arrived < tellings
 			r.length++
 		}
 		if fresh || i == h.span {

@@ -94,7 +94,7 @@ func (n *hostileNetwork) run() {
 }
 
 func (n *hostileNetwork) send(from, to *hostileEnd) {
-	if from.qp.queue.len > codelBacklog {
+	if from.qp.requester.queue.len > codelBacklog {
 		return // a longer queue may drop
 	}
 	data := n.source[n.rng.IntN(len(n.source)):]

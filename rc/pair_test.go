@@ -140,7 +140,7 @@ func TestIdleQPIsSmall(t *testing.T) {
 		p := newPair(256, true)
 		p.pool, p.batch, p.dropNth = shared.pool, shared.batch, 101
 		for _, qp := range p.qp {
-			qp.cfg.Pool, qp.queue.pool = p.pool, p.pool
+			qp.shared.Pool, qp.requester.queue.pool = p.pool, p.pool
 		}
 		for flow := range uint32(30) {
 			m := p.pool.Get(2000)

@@ -8,31 +8,43 @@ import (
 
 // QP is one end of a reliable connection. It is not safe for concurrent use.
 type QP struct {
-	cfg      Config
-	mtu      int // cfg.PathMTU
+	shared    endpoint
+	requester requester
+	responder responder
+	notifier  notificationPoint
+}
+
+// endpoint is what the two halves of a QP share.
+type endpoint struct {
+	Config
+	mtu      int // Config.PathMTU
 	overhead int // bytes of headers on each frame
 	span     int // most packets between the oldest unacknowledged and the newest
 	err      error
-
-	// The requester sends messages: requester.go, ack.go and timeout.go.
-	queue   sendQueue
-	current *Message // partly sent
-	offset  int      // of current's next packet
-	unasked int      // bytes sent since the last AckReq
-	flight  flight
-	loss    lossState
-	retry   retryState
-	rtt     rttState
-	window  window
-	dcqcn   reactionPoint
-	pacer   pacer
-
-	// The responder receives them: responder.go, reply.go and hold.go.
-	responder responder
-	notifier  notificationPoint
-
-	trimAt roce.Time // when to see whether grown tables are still needed
+	trimAt   roce.Time // when to see whether grown tables are still needed
 }
+
+func newEndpoint(cfg Config) endpoint {
+	if cfg.MaxReceive <= 0 || cfg.MaxReceive > MaxMessage {
+		cfg.MaxReceive = MaxMessage
+	}
+	cfg.DCQCN = cfg.DCQCN.withDefaults()
+	e := endpoint{Config: cfg, mtu: int(cfg.PathMTU), overhead: overheadIPv6, span: plainSpan, trimAt: roce.Never}
+	if cfg.Path.Dst.Is4() {
+		e.overhead = overheadIPv4
+	}
+	if cfg.Selective {
+		e.span = selectiveSpan
+	}
+	if cfg.Window > 0 {
+		e.span = min(e.span, max(cfg.Window/e.mtu, 1))
+	}
+	return e
+}
+
+func (e *endpoint) fail(err error) { e.err = err }
+
+func (e *endpoint) scheduleTrim(now roce.Time) { e.trimAt = now.Add(trimInterval) }
 
 const (
 	// plainSpan is what Linux's Soft-RoCE keeps in flight itself. More would
@@ -48,28 +60,9 @@ const (
 
 // New returns a QP that is ready to send and receive.
 func New(now roce.Time, cfg Config) *QP {
-	if cfg.MaxReceive <= 0 || cfg.MaxReceive > MaxMessage {
-		cfg.MaxReceive = MaxMessage
-	}
-	cfg.DCQCN = cfg.DCQCN.withDefaults()
-	q := &QP{cfg: cfg, mtu: int(cfg.PathMTU), overhead: overheadIPv6, span: plainSpan, trimAt: roce.Never}
-	if cfg.Path.Dst.Is4() {
-		q.overhead = overheadIPv4
-	}
-	if cfg.Selective {
-		q.span = selectiveSpan
-	}
-	if cfg.Window > 0 {
-		q.span = min(q.span, max(cfg.Window/q.mtu, 1))
-	}
-	q.queue = sendQueue{pool: cfg.Pool, counters: cfg.Counters, mark: cfg.Mark}
-	q.flight.oldest = cfg.SendPSN
-	q.loss = lossState{reorder: initialReorder, checkAt: roce.Never}
-	q.retry = retryState{timeoutAt: roce.Never, rnrUntil: roce.Never}
-	q.window = newWindow(now, q.mtu+q.overhead, q.span)
-	q.dcqcn.params = &q.cfg.DCQCN
-	q.pacer.wakeAt = roce.Never
-	q.responder = responder{expected: cfg.ReceivePSN, acked: cfg.ReceivePSN}
+	q := &QP{shared: newEndpoint(cfg)}
+	q.requester = newRequester(now, &q.shared)
+	q.responder = responder{endpoint: &q.shared, expected: cfg.ReceivePSN, acked: cfg.ReceivePSN}
 	q.notifier.wakeAt = roce.Never
 	return q
 }
@@ -77,15 +70,12 @@ func New(now roce.Time, cfg Config) *QP {
 // Send queues m, which now belongs to the QP. An overloaded QP drops messages
 // that it has not begun to transmit, and counts them.
 func (q *QP) Send(now roce.Time, m *Message) {
-	if q.err != nil {
-		q.cfg.Counters.DroppedClosed++
-		q.cfg.Pool.Put(m)
+	if q.shared.err != nil {
+		q.shared.Counters.DroppedClosed++
+		q.shared.Pool.Put(m)
 		return
 	}
-	q.queue.push(now, m)
-	if q.queue.grown() {
-		q.scheduleTrim(now)
-	}
+	q.requester.send(now, m)
 }
 
 // Receive takes a packet addressed to this QP; ce says that the network marked
@@ -93,25 +83,25 @@ func (q *QP) Send(now roce.Time, m *Message) {
 // packet was dropped, and is one of this package's or [roce.ErrPKey].
 func (q *QP) Receive(now roce.Time, p *roce.Packet, ce bool) error {
 	switch {
-	case q.err != nil:
+	case q.shared.err != nil:
 		return ErrClosed
-	case !q.cfg.PKey.Matches(p.PKey):
+	case !q.shared.PKey.Matches(p.PKey):
 		return roce.ErrPKey
 	case p.Opcode == roce.OpAcknowledge:
-		return q.receiveAck(now, p)
+		return q.requester.receiveAck(now, p)
 	case p.Opcode == roce.OpCNP:
-		q.cfg.Counters.CNPsHandled++
-		q.dcqcn.cut(now, q.cfg.MaxRate)
-		q.scheduleTrim(now)
+		q.shared.Counters.CNPsHandled++
+		q.requester.dcqcn.cut(now, q.shared.MaxRate)
+		q.shared.scheduleTrim(now)
 		return nil
 	case !isRequest(p.Opcode):
 		return ErrOpcode
 	}
 	if ce {
-		q.cfg.Counters.ECNMarked++
+		q.shared.Counters.ECNMarked++
 		q.notifier.owed = true
 	}
-	return q.receiveRequest(now, p)
+	return q.responder.receive(now, p)
 }
 
 // Next returns the next message that has arrived whole, or nil. The caller
@@ -122,17 +112,17 @@ func (q *QP) Next() *Message { return q.responder.whole.pop() }
 // pacer allow, and then any acknowledgement or CNP that is owed. It reports
 // whether it stopped only for the quantum or for lack of room.
 func (q *QP) Transmit(now roce.Time, b *roce.Batch, quantum int) (more bool) {
-	if q.err == nil && now >= q.loss.checkAt {
-		q.detectLoss(now)
+	if q.shared.err == nil && now >= q.requester.loss.checkAt {
+		q.requester.detectLoss(now)
 	}
-	if q.err == nil {
-		more = q.transmitData(now, b, quantum)
+	if q.shared.err == nil {
+		more = q.requester.transmit(now, b, quantum)
 	}
 	// Following the data, the reply can be the short last packet of its train.
-	if q.responder.owed != replyNone && !q.transmitReply(b) {
+	if q.responder.owed != replyNone && !q.responder.transmitReply(b) {
 		more = true
 	}
-	if q.notifier.owed && !q.transmitCNP(now, b) {
+	if q.notifier.owed && q.shared.err == nil && !q.notifier.transmit(now, b, &q.shared.Config) {
 		more = true
 	}
 	return more
@@ -140,10 +130,10 @@ func (q *QP) Transmit(now roce.Time, b *roce.Batch, quantum int) (more bool) {
 
 // Deadline returns when [QP.Advance] is next due.
 func (q *QP) Deadline() roce.Time {
-	if q.err != nil {
+	if q.shared.err != nil {
 		return roce.Never
 	}
-	return min(q.retry.timeoutAt, q.retry.rnrUntil, q.loss.checkAt, q.pacer.wakeAt, q.notifier.wakeAt, q.trimAt)
+	return min(q.requester.deadline(), q.notifier.wakeAt, q.shared.trimAt)
 }
 
 // Advance runs the timers that are due. Afterwards the deadline lies in the
@@ -152,17 +142,10 @@ func (q *QP) Advance(now roce.Time) {
 	if now < q.Deadline() {
 		return
 	}
-	if now >= q.loss.checkAt {
-		q.detectLoss(now)
-	}
-	if now >= q.retry.timeoutAt {
-		q.timeout(now)
-	}
-	if now >= q.trimAt {
+	q.requester.advance(now)
+	if now >= q.shared.trimAt {
 		q.trim(now)
 	}
-	expire(now, &q.retry.rnrUntil)
-	expire(now, &q.pacer.wakeAt)
 	expire(now, &q.notifier.wakeAt)
 }
 
@@ -172,92 +155,58 @@ func expire(now roce.Time, timer *roce.Time) {
 	}
 }
 
-func (q *QP) scheduleTrim(now roce.Time) { q.trimAt = now.Add(trimInterval) }
-
 // trim frees the tables that a burst has grown, so that an idle QP stays small,
 // and lets a rate limit lapse that no sending has brought up to date.
 func (q *QP) trim(now roce.Time) {
-	q.trimAt = roce.Never
-	q.dcqcn.advance(now, q.cfg.MaxRate)
+	q.shared.trimAt = roce.Never
+	q.requester.dcqcn.advance(now, q.shared.MaxRate)
 	if !q.Idle() || q.responder.held.span > 0 {
-		q.scheduleTrim(now)
+		q.shared.scheduleTrim(now)
 		return
 	}
-	q.flight.ring, q.responder.held.ring = nil, nil
-	q.queue.trim()
+	q.requester.flight.ring, q.responder.held.ring = nil, nil
+	q.requester.queue.trim()
 }
 
 // Err returns why the QP has failed, or nil. A failed QP does nothing more,
 // except that Transmit still sends the NAK that tells the peer.
-func (q *QP) Err() error { return q.err }
-
-func (q *QP) fail(err error) {
-	q.err = err
-	q.notifier.owed = false
-}
+func (q *QP) Err() error { return q.shared.err }
 
 // Idle reports whether nothing is queued or unacknowledged.
-func (q *QP) Idle() bool { return q.flight.count == 0 && q.current == nil && q.queue.len == 0 }
+func (q *QP) Idle() bool { return q.requester.idle() }
 
 // Holds reports whether a message whose Flow&mask equals flow is queued or
 // unacknowledged. It looks at them all.
 func (q *QP) Holds(flow, mask uint32) bool {
-	matches := func(m *Message) bool { return m != nil && m.Flow&mask == flow }
-	for i := range q.flight.count {
-		if matches(q.flight.at(i).msg) {
-			return true
-		}
-	}
-	return matches(q.current) || q.queue.contains(matches)
+	return q.requester.contains(func(m *Message) bool { return m != nil && m.Flow&mask == flow })
 }
 
 // Stalled returns how long the oldest unacknowledged packet has been the
 // oldest, or zero if there is none.
-func (q *QP) Stalled(now roce.Time) time.Duration {
-	if q.flight.count == 0 {
-		return 0
-	}
-	return now.Sub(q.retry.progressAt)
-}
+func (q *QP) Stalled(now roce.Time) time.Duration { return q.requester.stalled(now) }
 
 // Tune changes the settings of the same names in [Config].
 func (q *QP) Tune(class, cnpClass roce.TrafficClass, maxRate Rate, dcqcn DCQCN) {
-	q.cfg.Path.Class, q.cfg.CNPClass = class, cnpClass
-	if maxRate != q.cfg.MaxRate {
-		q.pacer.forgive()
+	q.shared.Path.Class, q.shared.CNPClass = class, cnpClass
+	if maxRate != q.shared.MaxRate {
+		q.requester.pacer.forgive()
 	}
-	q.cfg.MaxRate, q.cfg.DCQCN = maxRate, dcqcn.withDefaults()
+	q.shared.MaxRate, q.shared.DCQCN = maxRate, dcqcn.withDefaults()
 }
 
 // Status returns the QP's view of its path.
 func (q *QP) Status() Status {
-	return Status{RTT: q.rtt.smoothed, Rate: q.rateLimit(), Window: q.window.limit(), Queued: q.queue.bytes}
+	rq := &q.requester
+	return Status{RTT: rq.rtt.smoothed, Rate: rq.rateLimit(), Window: rq.window.limit(), Queued: rq.queue.bytes}
 }
 
 // Close returns all buffers to the pool, except for the messages of which no
 // packet was transmitted. Those it hands back, each flow's in order, so that
 // another connection can send them.
 func (q *QP) Close() []*Message {
-	if q.err == nil {
-		q.fail(ErrClosed)
+	if q.shared.err == nil {
+		q.shared.fail(ErrClosed)
 	}
-	for q.flight.count > 0 {
-		if m := q.flight.pop(); m != nil {
-			q.abandon(m)
-		}
-	}
-	var unsent []*Message
-	if q.current != nil && q.offset == 0 {
-		unsent = append(unsent, q.current)
-	} else if q.current != nil {
-		q.abandon(q.current)
-	}
-	q.current = nil
-	q.responder.close(q.cfg.Pool)
-	return q.queue.drain(unsent)
-}
-
-func (q *QP) abandon(m *Message) {
-	q.cfg.Counters.DroppedClosed++
-	q.cfg.Pool.Put(m)
+	q.responder.close()
+	return q.requester.close()
 }

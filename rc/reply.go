@@ -32,43 +32,41 @@ const rnrTimer = 14
 func (r *responder) owe(kind reply) { r.owed = max(r.owed, kind) }
 
 // transmitReply adds the owed reply to b, and reports false if b is full.
-func (q *QP) transmitReply(b *roce.Batch) bool {
-	r := &q.responder
+func (r *responder) transmitReply(b *roce.Batch) bool {
 	var fits bool
 	switch {
 	case r.owed == replyFatal:
-		fits = q.addReply(b, r.fatal, r.expected, r.msn)
-	case r.owed == replyRNR || r.starved && q.cfg.Selective:
-		fits = q.addReply(b, roce.RNRNAK|rnrTimer, r.expected, r.msn)
+		fits = r.addReply(b, r.fatal, r.expected, r.msn)
+	case r.owed == replyRNR || r.starved && r.Selective:
+		fits = r.addReply(b, roce.RNRNAK|rnrTimer, r.expected, r.msn)
 	case r.held.span > 0:
-		fits = q.addRuns(b)
-	case r.owed == replyNAK && q.cfg.Selective:
-		fits = q.addReply(b, roce.NAKSequence, r.expected, run{}.encode())
+		fits = r.addRuns(b)
+	case r.owed == replyNAK && r.Selective:
+		fits = r.addReply(b, roce.NAKSequence, r.expected, run{}.encode())
 	case r.owed == replyNAK:
-		fits = q.addReply(b, roce.NAKSequence, r.expected, r.msn)
+		fits = r.addReply(b, roce.NAKSequence, r.expected, r.msn)
 	default:
 		r.duplicate = r.duplicate && r.acked != r.expected // else this ACK says it
-		fits = q.addACK(b)
+		fits = r.addACK(b)
 	}
 	if !fits {
 		return false
 	}
 	// An ACK that brings no news tells a selective requester of a needless
 	// resend. That is only a hint, and can be lost if b is full.
-	if r.duplicate && q.cfg.Selective && r.owed == replyACK && !r.starved {
-		q.addACK(b)
+	if r.duplicate && r.Selective && r.owed == replyACK && !r.starved {
+		r.addACK(b)
 	}
 	r.owed, r.duplicate, r.acked = replyNone, false, r.expected
 	return true
 }
 
-func (q *QP) addACK(b *roce.Batch) bool {
-	return q.addReply(b, roce.ACK, q.responder.expected.Add(-1), q.responder.msn)
+func (r *responder) addACK(b *roce.Batch) bool {
+	return r.addReply(b, roce.ACK, r.expected.Add(-1), r.msn)
 }
 
 // addRuns goes on from where a full batch has stopped it, if one has.
-func (q *QP) addRuns(b *roce.Batch) bool {
-	r := &q.responder
+func (r *responder) addRuns(b *roce.Batch) bool {
 	for {
 		news := r.held.nextNews(r.expected, r.told)
 		if news.length == 0 {
@@ -76,22 +74,22 @@ func (q *QP) addRuns(b *roce.Batch) bool {
 			r.held.replies++
 			return true
 		}
-		if !q.addReply(b, roce.NAKSequence, r.expected, news.encode()) {
+		if !r.addReply(b, roce.NAKSequence, r.expected, news.encode()) {
 			return false
 		}
 		r.told = news.end()
 	}
 }
 
-func (q *QP) addReply(b *roce.Batch, s roce.Syndrome, psn roce.PSN, msn uint32) bool {
-	p := roce.Packet{Opcode: roce.OpAcknowledge, PKey: q.cfg.PKey, DestQPN: q.cfg.RemoteQPN, PSN: psn, Syndrome: s, MSN: msn}
-	if !b.Add(&q.cfg.Path, &p) {
+func (r *responder) addReply(b *roce.Batch, s roce.Syndrome, psn roce.PSN, msn uint32) bool {
+	p := roce.Packet{Opcode: roce.OpAcknowledge, PKey: r.PKey, DestQPN: r.RemoteQPN, PSN: psn, Syndrome: s, MSN: msn}
+	if !b.Add(&r.Path, &p) {
 		return false
 	}
 	if s == roce.NAKSequence {
-		q.cfg.Counters.SequenceNAKsSent++
+		r.Counters.SequenceNAKsSent++
 	} else if s.IsRNR() {
-		q.cfg.Counters.RNRNAKsSent++
+		r.Counters.RNRNAKsSent++
 	}
 	return true
 }

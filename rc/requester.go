@@ -2,7 +2,78 @@ package rc
 
 import "ipoibd/roce"
 
-// burst is the state of one call of transmitData.
+// requester is the sending half of a QP. This file transmits, ack.go reads the
+// peer's replies, and timeout.go acts when none come.
+type requester struct {
+	*endpoint
+
+	queue    sendQueue
+	segments segmenter
+	flight   flight
+	unasked  int // bytes sent since the last AckReq
+
+	loss  lossState
+	retry retryState
+	rtt   rttState
+
+	window window
+	dcqcn  reactionPoint
+	pacer  pacer
+}
+
+func newRequester(now roce.Time, e *endpoint) requester {
+	return requester{
+		endpoint: e,
+		queue:    sendQueue{pool: e.Pool, counters: e.Counters, mark: e.Mark},
+		segments: segmenter{mtu: e.mtu},
+		flight:   flight{oldest: e.SendPSN},
+		loss:     lossState{reorder: initialReorder, checkAt: roce.Never},
+		retry:    retryState{timeoutAt: roce.Never, rnrUntil: roce.Never},
+		window:   newWindow(now, e.mtu+e.overhead, e.span),
+		dcqcn:    reactionPoint{params: &e.DCQCN},
+		pacer:    pacer{wakeAt: roce.Never},
+	}
+}
+
+func (rq *requester) send(now roce.Time, m *Message) {
+	rq.queue.push(now, m)
+	if rq.queue.grown() {
+		rq.scheduleTrim(now)
+	}
+}
+
+func (rq *requester) idle() bool { return rq.flight.count == 0 && !rq.hasData() }
+
+func (rq *requester) contains(matches func(*Message) bool) bool {
+	for i := range rq.flight.count {
+		if matches(rq.flight.at(i).msg) {
+			return true
+		}
+	}
+	return matches(rq.segments.current.msg) || rq.queue.contains(matches)
+}
+
+// close drops the messages that were sent in whole or in part, and returns the rest.
+func (rq *requester) close() (unsent []*Message) {
+	abandon := func(m *Message) {
+		if m != nil {
+			rq.Counters.DroppedClosed++
+			rq.Pool.Put(m)
+		}
+	}
+	for rq.flight.count > 0 {
+		abandon(rq.flight.pop())
+	}
+	if c := rq.segments.current; c.msg != nil && c.offset == 0 {
+		unsent = append(unsent, c.msg)
+	} else {
+		abandon(c.msg)
+	}
+	rq.segments = segmenter{}
+	return rq.queue.drain(unsent)
+}
+
+// burst is the state of one call of transmit.
 type burst struct {
 	now    roce.Time
 	batch  *roce.Batch
@@ -12,47 +83,49 @@ type burst struct {
 	window int
 }
 
-// transmitData sends probes, then lost packets, then new ones.
-func (q *QP) transmitData(now roce.Time, b *roce.Batch, quantum int) (more bool) {
-	if q.retry.rnrUntil != roce.Never || !q.retry.probe && !q.hasData() {
+// transmit sends tail resends, then lost packets, then new ones.
+func (rq *requester) transmit(now roce.Time, b *roce.Batch, quantum int) (more bool) {
+	if rq.retry.rnrUntil != roce.Never || !rq.retry.tailOwed && !rq.hasData() {
 		return false
 	}
-	q.window.wake(now)
-	q.dcqcn.advance(now, q.cfg.MaxRate)
-	rate := q.paceRate()
+	rq.window.wake(now)
+	rq.dcqcn.advance(now, rq.MaxRate)
+	rate := rq.paceRate()
 	t := burst{
 		now:    now,
 		batch:  b,
-		packet: roce.Packet{PKey: q.cfg.PKey, DestQPN: q.cfg.RemoteQPN},
-		paced:  q.pacer.allowance(now, rate),
-		window: q.window.limit(),
+		packet: roce.Packet{PKey: rq.PKey, DestQPN: rq.RemoteQPN},
+		paced:  rq.pacer.allowance(now, rate),
+		window: rq.window.limit(),
 	}
-	wasIdle, resent := q.flight.count == 0, q.cfg.Counters.Retransmitted
-	more = q.fill(&t, quantum)
+	wasIdle, resent := rq.flight.count == 0, rq.Counters.Retransmitted
+	more = rq.fill(&t, quantum)
 
-	q.pacer.spend(now, rate, t.sent, q.hasData())
+	rq.pacer.spend(now, rate, t.sent, rq.hasData())
 	if t.sent > 0 {
-		q.dcqcn.sent(now, t.sent)
-		q.armTimeout(now, wasIdle, resent != q.cfg.Counters.Retransmitted)
-		if len(q.flight.ring) > keptRing {
-			q.scheduleTrim(now)
+		rq.dcqcn.sent(now, t.sent)
+		rq.armTimeout(now, wasIdle, resent != rq.Counters.Retransmitted)
+		if len(rq.flight.ring) > keptRing {
+			rq.scheduleTrim(now)
 		}
 	}
 	return more
 }
 
-func (q *QP) hasData() bool { return q.flight.lost > 0 || q.current != nil || q.queue.len > 0 }
+func (rq *requester) hasData() bool {
+	return rq.flight.lost > 0 || rq.segments.busy() || rq.queue.len > 0
+}
 
-func (q *QP) fill(t *burst, quantum int) (more bool) {
-	if q.retry.probe && !q.sendProbe(t) {
+func (rq *requester) fill(t *burst, quantum int) (more bool) {
+	if rq.retry.tailOwed && !rq.resendTail(t) {
 		return true
 	}
-	for q.hasData() {
+	for rq.hasData() {
 		// Stop only after a packet with AckReq, or no answer would come.
-		if q.unasked == 0 {
+		if rq.unasked == 0 {
 			// The oldest packet holds up all delivery, so its repair does not wait.
-			if q.flight.bytes >= t.window && q.flight.at(0).state != lost {
-				q.window.limited = true
+			if rq.flight.bytes >= t.window && rq.flight.at(0).state != lost {
+				rq.window.limited = true
 				return false
 			}
 			if t.sent >= t.paced {
@@ -61,15 +134,15 @@ func (q *QP) fill(t *burst, quantum int) (more bool) {
 		}
 		var fits bool
 		switch {
-		case q.flight.lost == 0 && q.flight.count >= q.span:
+		case rq.flight.lost == 0 && rq.flight.count >= rq.span:
 			return false
 		case t.sent >= max(quantum, 1):
 			return true
-		case q.flight.lost > 0:
+		case rq.flight.lost > 0:
 			// Each repair asks for an answer. A go-back-N asks like new data.
-			fits = q.resend(t, q.flight.nextLost(), q.cfg.Selective || q.flight.lost == 1)
+			fits = rq.resend(t, rq.flight.nextLost(), rq.Selective || rq.flight.lost == 1)
 		default:
-			fits = q.sendNew(t)
+			fits = rq.sendNew(t)
 		}
 		if !fits {
 			return true
@@ -80,88 +153,73 @@ func (q *QP) fill(t *burst, quantum int) (more bool) {
 
 // sendNew sends the next message, or more of the current one, as far as the
 // next packet with AckReq. It reports false if the batch is full.
-func (q *QP) sendNew(t *burst) bool {
-	if q.current == nil {
-		q.current, q.offset = q.queue.pop(t.now), 0
+func (rq *requester) sendNew(t *burst) bool {
+	if !rq.segments.busy() {
+		rq.segments.begin(rq.queue.pop(t.now))
 	}
-	for m := q.current; ; {
-		size, last := q.segment(t, m, q.offset, q.flight.count)
-		if !q.emit(t, size, last || q.flight.count+1 >= q.span) {
+	for {
+		s := rq.segments.peek()
+		size := int(s.length) + rq.overhead
+		if !rq.emit(t, &s, rq.flight.count, s.final() || rq.flight.count+1 >= rq.span) {
 			return false
 		}
-		q.flight.push(t.now, m, q.offset, size, last)
-		q.offset += q.mtu
-		if last {
-			q.current = nil
-			q.cfg.Counters.MessagesSent++
+		rq.flight.push(t.now, s, size)
+		if rq.segments.advance(&s); s.final() {
+			rq.Counters.MessagesSent++
 		}
-		if q.unasked == 0 {
+		if rq.unasked == 0 {
 			return true
 		}
 	}
 }
 
-func (q *QP) resend(t *burst, i int, ask bool) bool {
-	s := q.flight.at(i)
-	size, last := q.segment(t, s.msg, int(s.offset), i)
-	if !q.emit(t, size, ask || last) {
+func (rq *requester) resend(t *burst, i int, ask bool) bool {
+	s := rq.flight.at(i)
+	if !rq.emit(t, &s.segment, i, ask || s.final()) {
 		return false
 	}
-	q.flight.resend(t.now, s)
-	q.cfg.Counters.Retransmitted++
+	rq.flight.resend(t.now, s)
+	rq.Counters.Retransmitted++
 	return true
 }
 
-// sendProbe resends the latest packet, whatever the window and the pacer say.
-// Whichever copy arrives, the answer shows the fate of all the others. Should
-// that not help, the oldest goes too: all waits for it, and it needs no spare buffer.
-func (q *QP) sendProbe(t *burst) bool {
-	i := q.flight.latest()
-	stuck := q.retry.unanswered || q.retry.attempts >= giveUpAttempts
-	if stuck && i != 0 && !q.resend(t, 0, true) || !q.resend(t, i, true) {
+// resendTail answers a timeout, whatever the window and the pacer say. It resends
+// the latest packet, since the reply to either copy shows the fate of all the
+// others. If that has not helped it adds the oldest, which delivery waits for and
+// which the peer can accept even when it has no room to hold packets.
+func (rq *requester) resendTail(t *burst) bool {
+	i := rq.flight.latest()
+	stuck := rq.retry.unanswered || rq.retry.attempts >= giveUpAttempts
+	if stuck && i != 0 && !rq.resend(t, 0, true) || !rq.resend(t, i, true) {
 		return false
 	}
-	q.retry.probe, q.retry.unanswered, q.loss.probeOrder = false, true, q.flight.order
+	rq.retry.tailOwed, rq.retry.unanswered, rq.loss.tailOrder = false, true, rq.flight.order
 	return true
 }
 
-// segment makes t.packet the packet of m at offset, with the PSN of index i.
-func (q *QP) segment(t *burst, m *Message, offset, i int) (size int, last bool) {
-	p, rest := &t.packet, m.Data[offset:]
-	last = len(rest) <= q.mtu
-	switch {
-	case !last && offset > 0:
-		p.Opcode, p.Payload = roce.OpSendMiddle, rest[:q.mtu]
-	case !last:
-		p.Opcode, p.Payload = roce.OpSendFirst, rest[:q.mtu]
-	case offset > 0:
-		p.Opcode, p.Payload = roce.OpSendLast, rest
-	default:
-		p.Opcode, p.Payload = roce.OpSendOnly, rest
-	}
-	p.PSN = q.flight.oldest.Add(i)
-	return len(p.Payload) + q.overhead, last
-}
-
-// emit adds t.packet to the batch. It also asks for an ACK when the packet fills
-// the window or the pacer's burst, and four times per window, to keep it sliding.
-func (q *QP) emit(t *burst, size int, ask bool) bool {
-	ask = ask || q.flight.bytes+size >= t.window || t.sent+size >= t.paced || q.unasked+size >= t.window/4
+// emit adds s to the batch, with the PSN of index i. It also asks for an ACK when
+// the packet fills the window or the pacer's burst, and four times per window,
+// to keep it sliding.
+func (rq *requester) emit(t *burst, s *segment, i int, ask bool) bool {
+	size := int(s.length) + rq.overhead
+	s.describe(&t.packet)
+	t.packet.PSN = rq.flight.oldest.Add(i)
+	ask = ask || rq.flight.bytes+size >= t.window || t.sent+size >= t.paced || rq.unasked+size >= t.window/4
 	t.packet.AckReq = ask
-	if !t.batch.Add(&q.cfg.Path, &t.packet) {
+	if !t.batch.Add(&rq.Path, &t.packet) {
 		return false
 	}
 	t.sent += size
-	if q.unasked += size; ask {
-		q.unasked = 0
+	if rq.unasked += size; ask {
+		rq.unasked = 0
 	}
 	return true
 }
 
 // rateLimit returns the lower of DCQCN's rate and MaxRate, or 0 for none.
-func (q *QP) rateLimit() Rate { return lowerRate(q.dcqcn.current, q.cfg.MaxRate) }
+func (rq *requester) rateLimit() Rate { return lowerRate(rq.dcqcn.current, rq.MaxRate) }
 
-func (q *QP) paceRate() Rate { return lowerRate(q.rateLimit(), q.window.paceRate()) }
+func (rq *requester) paceRate() Rate { return lowerRate(rq.rateLimit(), rq.window.paceRate()) }
 
 // lowerRate returns the lower of two limits, where 0 means none.
 func lowerRate(a, b Rate) Rate {

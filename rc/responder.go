@@ -4,6 +4,8 @@ import "ipoibd/roce"
 
 // responder is the receiving half of a QP. Its table of states is at [reply].
 type responder struct {
+	*endpoint
+
 	expected roce.PSN
 	msn      uint32
 	partial  assembly
@@ -13,11 +15,11 @@ type responder struct {
 
 	owed      reply
 	fatal     roce.Syndrome
-	acked     roce.PSN // E at the last reply
+	acked     roce.PSN // what was expected at the last reply
 	told      int      // offset up to which the owed reply has told of runs
-	refused   int      // packets from E to the highest that was refused
-	nakked    bool     // the peer has been told to go back to E
-	starved   bool     // E was refused for lack of a buffer
+	refused   int      // packets from the expected to the highest that was refused
+	nakked    bool     // the peer has been told to go back to the expected
+	starved   bool     // the expected was refused for lack of a buffer
 	duplicate bool     // one has arrived since the last reply
 }
 
@@ -27,17 +29,16 @@ func isRequest(op roce.Opcode) bool {
 	return op.IsRC() && (op < firstResponse || op > lastResponse)
 }
 
-func (q *QP) receiveRequest(now roce.Time, p *roce.Packet) error {
-	r := &q.responder
+func (r *responder) receive(now roce.Time, p *roce.Packet) error {
 	ahead := p.PSN.Sub(r.expected)
 	if ahead < 0 {
-		q.receiveDuplicate()
+		r.receiveDuplicate()
 		return nil
 	}
 	if ahead > 0 {
-		return q.receiveEarly(now, p, ahead)
+		return r.receiveEarly(now, p, ahead)
 	}
-	if err := q.accept(p.Opcode, p.Payload); err != nil {
+	if err := r.accept(p.Opcode, p.Payload); err != nil {
 		return err
 	}
 	if p.AckReq {
@@ -45,38 +46,37 @@ func (q *QP) receiveRequest(now roce.Time, p *roce.Packet) error {
 	}
 	if r.held.span > 0 {
 		r.owe(replyACK)
-		q.acceptHeld()
+		r.acceptHeld()
 	}
 	return nil
 }
 
-func (q *QP) receiveDuplicate() {
-	q.cfg.Counters.DuplicateRequests++
-	q.responder.duplicate = true
-	q.responder.owe(replyACK)
+func (r *responder) receiveDuplicate() {
+	r.Counters.DuplicateRequests++
+	r.duplicate = true
+	r.owe(replyACK)
 }
 
-func (q *QP) receiveEarly(now roce.Time, p *roce.Packet, ahead int) error {
-	r := &q.responder
-	if q.cfg.Selective && ahead < q.span && len(p.Payload) <= q.mtu {
+func (r *responder) receiveEarly(now roce.Time, p *roce.Packet, ahead int) error {
+	if r.Selective && ahead < r.span && len(p.Payload) <= r.mtu {
 		if r.held.has(r.expected, ahead) {
-			r.held.slot(p.PSN).arrived, r.told = r.held.replies, 0 // the peer has not heard of it
-			q.receiveDuplicate()
+			r.held.at(p.PSN).arrived, r.told = r.held.replies, 0 // the peer has not heard of it
+			r.receiveDuplicate()
 			return nil
 		}
-		if m := q.cfg.Pool.getSpare(len(p.Payload)); m != nil {
-			q.cfg.Counters.OutOfSequence++
+		if m := r.Pool.getSpare(len(p.Payload)); m != nil {
+			r.Counters.OutOfSequence++
 			if p.AckReq || ahead != r.held.span { // a hole opens or closes
 				r.owe(replyACK)
 			}
 			copy(m.Data, p.Payload)
 			r.held.put(r.expected, ahead, p.Opcode, m)
 			r.told = 0
-			q.scheduleTrim(now)
+			r.scheduleTrim(now)
 			return nil
 		}
 	}
-	q.cfg.Counters.OutOfSequence++
+	r.Counters.OutOfSequence++
 	r.refused = max(r.refused, ahead+1)
 	if !r.nakked {
 		r.nakked = true
@@ -86,48 +86,46 @@ func (q *QP) receiveEarly(now roce.Time, p *roce.Packet, ahead int) error {
 }
 
 // acceptHeld goes on, after the expected packet, with those that came before it.
-func (q *QP) acceptHeld() {
-	r := &q.responder
+func (r *responder) acceptHeld() {
 	r.told = 0
 	// A resend may have got ahead of a copy that was waiting for a buffer.
 	if m := r.held.shift(r.expected.Add(-1)); m != nil {
-		q.cfg.Pool.Put(m)
+		r.Pool.Put(m)
 	}
 	for r.held.has(r.expected, 0) {
-		if h := r.held.slot(r.expected); q.accept(h.opcode, h.payload.Data) != nil {
+		if h := r.held.at(r.expected); r.accept(h.opcode, h.payload.Data) != nil {
 			return
 		}
-		q.cfg.Pool.Put(r.held.shift(r.expected.Add(-1)))
+		r.Pool.Put(r.held.shift(r.expected.Add(-1)))
 	}
 }
 
 // accept executes the request with the expected PSN.
-func (q *QP) accept(op roce.Opcode, payload []byte) error {
-	r := &q.responder
+func (r *responder) accept(op roce.Opcode, payload []byte) error {
 	var first, last, valid bool
 	switch n := len(payload); op {
 	case roce.OpSendMiddle:
-		valid = n == q.mtu
+		valid = n == r.mtu
 	case roce.OpSendFirst:
-		first, valid = true, n == q.mtu
+		first, valid = true, n == r.mtu
 	case roce.OpSendLast, roce.OpSendLastImm:
-		last, valid = true, n > 0 && n <= q.mtu
+		last, valid = true, n > 0 && n <= r.mtu
 	case roce.OpSendOnly, roce.OpSendOnlyImm:
-		first, last, valid = true, true, n <= q.mtu
+		first, last, valid = true, true, n <= r.mtu
 	default:
 	}
 	if !valid || first == r.partial.open {
-		return q.reject(roce.NAKInvalidRequest, ErrInvalidRequest)
+		return r.reject(roce.NAKInvalidRequest, ErrInvalidRequest)
 	}
-	if r.partial.length+len(payload) > q.cfg.MaxReceive {
-		return q.reject(roce.NAKRemoteOperation, ErrTooLong)
+	if r.partial.length+len(payload) > r.MaxReceive {
+		return r.reject(roce.NAKRemoteOperation, ErrTooLong)
 	}
-	if (first || r.partial.lacks(len(payload))) && !q.makeRoom(len(payload), first, last) {
+	if (first || r.partial.lacks(len(payload))) && !r.makeRoom(len(payload), first, last) {
 		return ErrNotReady
 	}
 	r.partial.add(payload)
 	if last {
-		q.complete()
+		r.complete()
 	}
 	r.expected = r.expected.Add(1)
 	if r.nakked || r.refused > 0 {
@@ -152,18 +150,17 @@ func (r *responder) closeGap() {
 }
 
 // makeRoom finds a buffer for a message's next n bytes, or owes an RNR NAK.
-func (q *QP) makeRoom(n int, first, last bool) bool {
-	r := &q.responder
-	size := q.cfg.MaxReceive
+func (r *responder) makeRoom(n int, first, last bool) bool {
+	size := r.MaxReceive
 	if last {
 		size = r.partial.length + n
-	} else if first && q.cfg.Selective { // a plain peer expects no RNR NAK within a message
-		size = min(size, max(r.guess, 2*q.mtu))
+	} else if first && r.Selective { // a plain peer expects no RNR NAK within a message
+		size = min(size, max(r.guess, 2*r.mtu))
 	}
 	switch {
-	case r.partial.reserve(q.cfg.Pool, size):
-	case q.cfg.NeverRNR:
-		r.partial.drop(q.cfg.Pool)
+	case r.partial.reserve(r.Pool, size):
+	case r.NeverRNR:
+		r.partial.drop(r.Pool)
 	default:
 		r.nakked, r.starved = true, true
 		r.owe(replyRNR)
@@ -172,35 +169,34 @@ func (q *QP) makeRoom(n int, first, last bool) bool {
 	return true
 }
 
-func (q *QP) complete() {
-	r := &q.responder
-	if r.partial.length > q.mtu {
+func (r *responder) complete() {
+	if r.partial.length > r.mtu {
 		r.guess = r.partial.length
 	}
-	if m := r.partial.finish(q.cfg.Pool); m != nil {
+	if m := r.partial.finish(r.Pool); m != nil {
 		r.whole.push(m)
-		q.cfg.Counters.MessagesReceived++
+		r.Counters.MessagesReceived++
 	} else {
-		q.cfg.Counters.DroppedNoBuffer++
+		r.Counters.DroppedNoBuffer++
 	}
 	r.msn++
 }
 
-func (q *QP) reject(s roce.Syndrome, err error) error {
-	q.responder.owed, q.responder.fatal = replyFatal, s
-	q.fail(err)
+func (r *responder) reject(s roce.Syndrome, err error) error {
+	r.owed, r.fatal = replyFatal, s
+	r.fail(err)
 	return err
 }
 
-func (r *responder) close(pool *Pool) {
-	r.partial.drop(pool)
+func (r *responder) close() {
+	r.partial.drop(r.Pool)
 	for m := r.whole.pop(); m != nil; m = r.whole.pop() {
-		pool.Put(m)
+		r.Pool.Put(m)
 	}
 	for _, h := range r.held.ring {
 		if h.payload != nil {
-			pool.Put(h.payload)
+			r.Pool.Put(h.payload)
 		}
 	}
-	*r = responder{}
+	*r = responder{endpoint: r.endpoint}
 }

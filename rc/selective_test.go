@@ -93,7 +93,7 @@ func TestHeldPacketWaitsForABuffer(t *testing.T) {
 	p.wantErr("the end", p.write(request(roce.OpSendLast, 1, pattern(1))), nil)
 	p.wantReply("the held packet finds no buffer", roce.RNRNAK|rnrTimer, 2)
 	p.writeOnly(3)
-	p.wantReply("a probe is told so too", roce.RNRNAK|rnrTimer, 2)
+	p.wantReply("a tail resend is told so too", roce.RNRNAK|rnrTimer, 2)
 	release()
 	p.pool.Put(p.qp.Next())
 	p.writeOnly(2)
@@ -139,22 +139,22 @@ func TestLostTailOrNAK(t *testing.T) {
 	p.wait(100 * ms)
 	p.wantIdle("on a clean path the peer may only be slow")
 	p.waitForTimer()
-	if w := p.wantData("one probe, the latest packet", 8); !w[0].AckReq {
-		t.Error("the probe has no AckReq")
+	if w := p.wantData("one tail resend, the latest packet", 8); !w[0].AckReq {
+		t.Error("the tail resend has no AckReq")
 	}
 	p.wait(100 * us)
 	p.nak(6, 8)
 	p.wantData("its answer shows the rest of the tail", 6, 7)
 	if d := p.waitForTimer(); d > 2*ms {
-		t.Errorf("on a lossy path the probe waited %v", d)
+		t.Errorf("on a lossy path the tail resend waited %v", d)
 	}
-	p.wantData("a probe for the resends", 7)
+	p.wantData("a tail resend for the resends", 7)
 }
 
-func TestProbesAreGenerousAgainAfterAWhile(t *testing.T) {
+func TestTailResendsAreGenerousAgainAfterAWhile(t *testing.T) {
 	p := inFlightPeer(t, 1)
 	p.waitForTimer()
-	p.wantData("a probe", 1)
+	p.wantData("a tail resend", 1)
 	p.ack(1)
 	p.wait(lossMemory)
 	p.send(1, 0)
@@ -163,10 +163,10 @@ func TestProbesAreGenerousAgainAfterAWhile(t *testing.T) {
 	p.wantIdle("the loss is forgotten")
 }
 
-func TestProbesLearnALongerRoundTrip(t *testing.T) {
+func TestTailResendsLearnALongerRoundTrip(t *testing.T) {
 	p := inFlightPeer(t, 1)
 	p.waitForTimer()
-	p.wantData("a probe, after which the path counts as lossy", 1)
+	p.wantData("a tail resend, after which the path counts as lossy", 1)
 	p.ack(1)
 	for n := 2; n < 40; n++ {
 		p.send(1, 0)
@@ -177,14 +177,14 @@ func TestProbesLearnALongerRoundTrip(t *testing.T) {
 		p.ack(n)
 	}
 	if n := p.counters.Retransmitted; n > 10 {
-		t.Errorf("%d probes: each spoils the sample that would make the next one later", n)
+		t.Errorf("%d tail resends: each spoils the sample that would make the next one later", n)
 	}
 }
 
-func TestStalledPeerCostsOnlyProbes(t *testing.T) {
+func TestStalledPeerCostsOnlyTailResends(t *testing.T) {
 	p := inFlightPeer(t, 40)
 	p.waitForTimer()
-	p.wantData("the first probe", 40)
+	p.wantData("the first tail resend", 40)
 	p.waitForTimer()
 	p.wantData("the second adds the oldest", 1, 40)
 	for n := 1; n <= 40; n++ {
@@ -193,28 +193,28 @@ func TestStalledPeerCostsOnlyProbes(t *testing.T) {
 	}
 }
 
-func TestProbesTurnToTheOldestWhenRepairsKeepFailing(t *testing.T) {
+func TestTailResendsTurnToTheOldestWhenRepairsKeepFailing(t *testing.T) {
 	p := inFlightPeer(t, 20)
 	p.waitForTimer()
-	p.wantData("a probe", 20)
+	p.wantData("a tail resend", 20)
 	p.wait(100 * us)
 	p.nak(1, 20)
 	p.wantData("the repair, which is lost whole", upTo(1, 19)...)
 	p.waitForTimer()
-	p.wantData("a probe", 19)
+	p.wantData("a tail resend", 19)
 	p.wait(100 * us)
 	p.nak(1, 19, 20)
 	p.wait(ms / 2)
 	p.wantData("another repair, lost again", upTo(1, 18)...)
 	p.waitForTimer()
-	p.wantData("probes bring news, but free nothing", 1, 18)
+	p.wantData("tail resends bring news, but free nothing", 1, 18)
 }
 
 func TestBlockedDeviceCausesNoStorm(t *testing.T) {
 	p := inFlightPeer(t, 40)
 	p.wait(time.Minute)
 	p.wantErr("nothing could be tried", p.qp.Err(), nil)
-	p.wantData("a single probe after the pause", 40)
+	p.wantData("a single tail resend after the pause", 40)
 	for start := p.now; p.now.Sub(start) < 500*ms; p.read() {
 		p.waitForTimer()
 	}
@@ -273,7 +273,7 @@ func TestNAKWithoutARunIsGoBackN(t *testing.T) {
 
 func TestNeedlessResendsLengthenTheWait(t *testing.T) {
 	p := inFlightPeer(t, 2)
-	p.qp.loss.reorder = 0
+	p.qp.requester.loss.reorder = 0
 	p.nak(1, 2)
 	p.wantData("a path that has never reordered is repaired at once", 1)
 	p.ack(2)
