@@ -25,8 +25,9 @@ FUZZTIME ?= 30s
 BENCHFLAGS ?=
 
 WITH_BINARY := IPOIBD_BINARY=$(CURDIR)/bin/ipoibd
+COMPAT = $(WITH_BINARY) scripts/go-test -parallel 4 ./compat
 
-.PHONY: build demo test lint interop bench bench-release plots soak fuzz clean help root
+.PHONY: build demo test compat lint interop bench bench-release plots soak fuzz clean help root
 
 build: ## Build a static bin/ipoibd
 	CGO_ENABLED=0 $(GO) build -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o bin/ipoibd ./cmd/ipoibd
@@ -35,15 +36,21 @@ build: ## Build a static bin/ipoibd
 demo: root build ## Link two namespaces and send traffic between them (root)
 	bin/ipoibd demo
 
-# The simulator has one goroutine and e2e only drives other processes, so the
-# race detector would slow them and find nothing. A package with tests too slow
-# for it, marked !race, runs both ways.
-test: root build ## Run the unit, simulator and end-to-end tests (root)
-	@scripts/need $(LAB_PACKAGES) gcc libc6-dev
+# The simulator has one goroutine, and e2e and compat only drive other processes,
+# so the race detector would slow them and find nothing. A package with tests too
+# slow for it, marked !race, runs both ways. compat comes last, because it fails
+# in a checkout without history.
+test: root build ## Run the unit, simulator, end-to-end and compatibility tests (root)
+	@scripts/need $(LAB_PACKAGES) gcc libc6-dev git
 	$(GO) mod download
-	CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $$($(GO) list ./... | grep -Ev '/(e2e|internal/sim)$$')
+	CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $$($(GO) list ./... | grep -Ev '/(e2e|compat|internal/sim)$$')
 	scripts/go-test $(sort ./internal/sim/ $(dir $(shell grep -rlx --include='*_test.go' '//go:build !race' .)))
 	$(WITH_BINARY) scripts/go-test -parallel 6 -timeout 15m ./e2e
+	$(COMPAT)
+
+compat: root build ## Run only the tests against the releases, which need git history (root)
+	@scripts/need $(LAB_PACKAGES) git
+	$(COMPAT)
 
 lint: $(GOLANGCI) ## Run the static checks
 	$(GO) mod tidy -diff

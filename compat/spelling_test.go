@@ -1,0 +1,54 @@
+package compat
+
+// A spelling is one way to write a value of a key.
+type spelling struct{ key, text string }
+
+var (
+	dscps = []string{"0", "26", "63", "0x2e", "+8", "0b1010", "0o32", "4_8", "+026"}
+	rates = []string{"100kbit", "1tbit", "2.5gbit", "500Mbit", "1G", "40 m", "750k", "1000000bit", "10 Gbit/s", "3mbits/s", "0.1234567m", "007g"}
+	times = []string{"1us", "10s", "55µs", "50 US", "1.5ms", "1ms500us", "1000ns", ".5s", "+2ms", "0.1m"}
+)
+
+// spellings holds the limits of each key, and the odd values that a release
+// accepts: above all those that a friendlier parser would read differently.
+// Only ever add to it.
+var spellings = map[string][]string{
+	"port":        {"1", "4791", "65535", "0x12b7", "+4792", "14_791"},
+	"connections": {"1", "4", "16", "0x10", "+2", "0b11"},
+	"workers":     {"0", "1", "3", "16", "auto", "AUTO"},
+	"gso":         {"true", "false", "yes", "No", "ON", "off", "1", "0", "TRUE"},
+	"dscp":        dscps,
+	"cnp_dscp":    dscps,
+	"priority":    {"0", "3", "7", "0x10003", "2147483647"},
+	"max_rate":    append([]string{"none", "OFF", "0"}, rates...),
+	"metrics": {"off", "false", "No", "0", ":9800", "127.0.0.1:9791", "0.0.0.0:1", "[::1]:9800", "[::]:65535",
+		"LocalHost:9800", "[fe80::1%eth0]:9800", "192.0.2.1:09800", "node_1.example.net.:80"},
+	"log_level":  {"debug", "info", "warn", "error", "INFO", "Warn", "warning"},
+	"log_format": {"console", "json", "JSON"},
+
+	"dcqcn.cnp_interval":        times,
+	"dcqcn.alpha_period":        times,
+	"dcqcn.increase_period":     times,
+	"dcqcn.gain":                {"1", "1/256", "1 / 16", "0.0625", ".5", "1e-3", "0x1p-4", "-1/-3", "2.5/10"},
+	"dcqcn.increase_bytes":      {"1024", "10_000_000", "0x40000000"},
+	"dcqcn.fast_recovery_steps": {"1", "5", "100"},
+	"dcqcn.additive_increase":   rates,
+	"dcqcn.hyper_increase":      rates,
+	"dcqcn.min_rate":            rates,
+
+	"interfaces.name": {"ib0", "ib0.8001", "IB_1", "0", "null", "true", "auto", "a+b@c=d-e", "fifteen-letters"},
+	"interfaces.addresses": {"198.51.100.1/24", "198.51.100.1/32", "198.51.100.0/24", "198.51.100.255/24", "198.18.0.1/0",
+		"169.254.1.1/16", "2001:DB8:1b:0::1/64", "2001:db8:1b::1/128", "fe80::1/64"},
+	"interfaces.bind": {"192.0.2.1", "eth0", "ETH0.100", "auto", "any", "off", "lo", "127.0.0.1", "2001:db8::1",
+		"fe80::1%eth0", "::ffff:192.0.2.7", "192.0.2.l"},
+	"interfaces.peers": {"192.0.2.2", "192.0.2.255", "192.0.2.2-9", "192.0.2.l", "0xc0000202", "2001:DB8::0:2", "2001:db8::2:4791",
+		"fe80::2%eth0", "::ffff:192.0.2.3", "127.0.0.1", "Storage-3.Example.NET", "node_1.", "localhost", "none", "auto", "null"},
+	"interfaces.allow": {"203.0.113.0/24", "203.0.113.77/24", "203.0.113.5", "0.0.0.0/0", "::/0", "2001:db8:2::1/48", "2001:db8::9",
+		"::ffff:203.0.113.9", "224.0.0.0/4"},
+	"interfaces.group": {"auto", "Auto", "239.192.0.7", "224.0.0.1", "FF15::4791", "ff02::1", "::ffff:239.1.2.3"},
+	"interfaces.mode":  {"connected", "datagram", "Datagram", "CONNECTED"},
+	"interfaces.mtu":   {"auto", "68", "1280", "1500", "2044", "0x2328", "9_000", "65520"},
+	"interfaces.pkey":  {"0xffff", "0x7fff", "0X800A", "0x000b", "1", "10", "9001", "7001", "32769", "65535", "+8001", "0x80_02"},
+	"interfaces.qkey":  {"0", "0xb1b", "1234", "0x80010000", "4294967295"},
+	"interfaces.qpn":   {"auto", "2", "48", "0x48", "0x010000", "0xfffffe"},
+}
