@@ -139,6 +139,11 @@ func (d *Device) Index() int { return d.link.Attrs().Index }
 // Queues returns the device's queues.
 func (d *Device) Queues() []*Queue { return d.queues }
 
+// WriteOnlyQueue returns a new handle for a goroutine that writes to the device
+// and has none of its queues. It never has a packet to read, and its Fd is
+// negative. It is valid until the device closes.
+func (d *Device) WriteOnlyQueue() *Queue { return &Queue{reader: -1, writer: d.queues[0].writer} }
+
 // SetMTU changes the device's MTU.
 func (d *Device) SetMTU(mtu int) error {
 	if err := d.netlink.LinkSetMTU(d.link, mtu); err != nil {

@@ -4,7 +4,7 @@
 // A [Device] is configured and inspected by one goroutine. Each of its queues
 // belongs to one reader, which polls [Queue.Fd] itself: nothing here blocks.
 // Queues move whole IP packets with complete checksums, and the kernel always
-// hands a given flow to the same queue.
+// hands a given flow to the same queue. So every queue needs a reader.
 //
 // The package knows nothing of RoCE or IPoIB. Of this module it imports only
 // internal/checksum and internal/netwatch.

@@ -27,6 +27,9 @@ func (q *Queue) Fd() int { return q.reader }
 // length, or [ErrEmpty]. A packet that does not fit is lost, with
 // [io.ErrShortBuffer].
 func (q *Queue) Read(p []byte) (int, error) {
+	if q.reader < 0 {
+		return 0, ErrEmpty
+	}
 	n, err := q.transfer(unix.SYS_READV, q.reader, q.head[:vnetHeaderLen], p)
 	if err != nil {
 		return 0, err

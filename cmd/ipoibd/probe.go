@@ -16,8 +16,8 @@ import (
 	"time"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/hostnet"
 	"ipoibd/internal/probe"
-	"ipoibd/internal/underlay"
 	"ipoibd/roce"
 )
 
@@ -45,7 +45,7 @@ Examples:
 }
 
 func (c *probeCmd) Run(ctx context.Context) error {
-	host, err := underlay.ReadHost()
+	host, err := hostnet.Read()
 	if err != nil {
 		return err
 	}
@@ -127,7 +127,7 @@ func createOutput(flag, path string) (w io.Writer, done func() error, err error)
 func probeUsage(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
 // plan turns the flags into one peer, and one local address to reach it from.
-func (c *probeCmd) plan(ctx context.Context, host *underlay.Host) (plan probe.Config, local underlay.Address, err error) {
+func (c *probeCmd) plan(ctx context.Context, host *hostnet.Snapshot) (plan probe.Config, local hostnet.Address, err error) {
 	target, err := netip.ParseAddr(c.Target)
 	if target = target.Unmap().WithZone(""); err != nil || target.IsMulticast() || target.IsUnspecified() {
 		return plan, local, probeUsage("%q is not a host's IP address; give the peer's address on the IPoIB link, such as 198.51.100.2", c.Target)
@@ -183,7 +183,7 @@ func probeLink(links []config.Interface, target netip.Addr) (link config.Interfa
 }
 
 // probePath returns the link's one peer, and the local address that reaches it.
-func probePath(ctx context.Context, host *underlay.Host, link config.Interface) (peer netip.Addr, local underlay.Address, err error) {
+func probePath(ctx context.Context, host *hostnet.Snapshot, link config.Interface) (peer netip.Addr, local hostnet.Address, err error) {
 	var others [][]netip.Addr // the addresses of each
 	for _, p := range link.Peers {
 		addrs, err := lookUpPeer(ctx, p)
@@ -229,7 +229,7 @@ func lookUpPeer(ctx context.Context, p config.Peer) ([]netip.Addr, error) {
 	return addrs, nil
 }
 
-func probeSource(host *underlay.Host, binds []config.Bind, peer netip.Addr) (underlay.Address, error) {
+func probeSource(host *hostnet.Snapshot, binds []config.Bind, peer netip.Addr) (hostnet.Address, error) {
 	routed, reachable := host.Toward(peer)
 	if len(binds) == 0 {
 		if !reachable {
@@ -237,7 +237,7 @@ func probeSource(host *underlay.Host, binds []config.Bind, peer netip.Addr) (und
 		}
 		return routed, nil
 	}
-	var bound []underlay.Address
+	var bound []hostnet.Address
 	for _, b := range binds {
 		if b.Device != "" {
 			bound = append(bound, host.OnDevice(b.Device)...)
@@ -245,10 +245,10 @@ func probeSource(host *underlay.Host, binds []config.Bind, peer netip.Addr) (und
 			bound = append(bound, a)
 		}
 	}
-	for _, fits := range []func(underlay.Address) bool{
-		func(a underlay.Address) bool { return reachable && a.IP() == routed.IP() },
-		func(a underlay.Address) bool { return a.Prefix.Contains(peer.WithZone("")) },
-		func(a underlay.Address) bool { return a.IP().Is4() == peer.Is4() },
+	for _, fits := range []func(hostnet.Address) bool{
+		func(a hostnet.Address) bool { return reachable && a.IP() == routed.IP() },
+		func(a hostnet.Address) bool { return a.Prefix.Contains(peer.WithZone("")) },
+		func(a hostnet.Address) bool { return a.IP().Is4() == peer.Is4() },
 	} {
 		if i := slices.IndexFunc(bound, fits); i >= 0 {
 			return bound[i], nil

@@ -13,6 +13,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/control"
+	"ipoibd/internal/member"
 	"ipoibd/internal/netwatch"
 	"ipoibd/internal/underlay"
 	"ipoibd/ipoib"
@@ -22,8 +23,6 @@ import (
 const (
 	// maxFarewell bounds the wait for peers to answer our DREQs.
 	maxFarewell = 300 * time.Millisecond
-	// maxFirstLookup bounds how long names may delay the start, or a reload.
-	maxFirstLookup = time.Second
 )
 
 // Options are what [Run] needs.
@@ -46,7 +45,8 @@ type daemon struct {
 	plane    *plane
 	ifaces   []*iface
 	gids     []*gid
-	names    *resolver
+	resolver *member.Resolver
+	names    member.Directory
 	journal  *journal
 	problems problems
 	changed  chan struct{}
@@ -89,7 +89,8 @@ func newDaemon(o Options, buffer int) *daemon {
 
 func (d *daemon) start(ctx context.Context) (err error) {
 	d.journal = startJournal(d.Log)
-	d.names = startResolver(peerNames(d.Config))
+	d.resolver = member.NewResolver()
+	d.resolver.Follow(member.Names(d.Config.Interfaces))
 	watcher, err := netwatch.Start(d.changed)
 	if err != nil {
 		return err
@@ -103,9 +104,8 @@ func (d *daemon) start(ctx context.Context) (err error) {
 			return err
 		}
 		d.ifaces = append(d.ifaces, i)
-		if queues := len(i.tun.Queues()); queues < workers {
-			d.Log.Warn("using one worker: the prepared TUN has one queue; create it with multi_queue", zap.String("interface", i.name))
-			workers = queues
+		if len(i.tun.Queues()) < workers {
+			d.Log.Warn("using one worker to read the interface: the prepared TUN has one queue; create it with multi_queue", zap.String("interface", i.name))
 		}
 	}
 	d.told = d.deviceConfig(workers)
@@ -131,16 +131,6 @@ func (d *daemon) start(ctx context.Context) (err error) {
 			zap.Stringers("addresses", i.state.Addresses), zap.Int("workers", workers), zap.String("version", d.Version))
 	}
 	return nil
-}
-
-// awaitNames gives the resolver a moment for its first round.
-func (d *daemon) awaitNames(ctx context.Context) {
-	select {
-	case answers := <-d.names.answers:
-		d.learn(answers)
-	case <-time.After(maxFirstLookup):
-	case <-ctx.Done():
-	}
 }
 
 func (d *daemon) serve() error {
@@ -189,8 +179,8 @@ func (d *daemon) supervise(ctx context.Context) error {
 		case <-changed:
 		case <-retry:
 			restore, retry = true, nil
-		case answers := <-d.names.answers:
-			d.learn(answers)
+		case names := <-d.resolver.Rounds():
+			d.learn(names)
 		case <-d.Reload:
 			d.notify(reloadingMessage())
 			d.reload(ctx)
@@ -233,7 +223,7 @@ func (d *daemon) reload(ctx context.Context) {
 	applied, needRestart := d.Config.Reload(next)
 	d.Config = applied
 	d.Level.SetLevel(applied.LogLevel)
-	d.names.setNames(peerNames(applied))
+	d.resolver.Follow(member.Names(applied.Interfaces))
 	d.awaitNames(ctx) // or a peer that now goes by a name would be dropped meanwhile
 	if len(needRestart) > 0 {
 		d.Log.Warn("some changes need a restart and were not applied", zap.Strings("keys", needRestart))
@@ -271,6 +261,6 @@ func (d *daemon) close() {
 		})
 	}
 	closing.Wait()
-	d.names.stop()
+	d.resolver.Stop()
 	d.journal.stop()
 }

@@ -4,8 +4,9 @@
 //	supervisor   The goroutine that called Run. It follows netlink, reloads and
 //	             name look-ups, and opens every device and socket, so a daemon
 //	             lives in the network namespace of that goroutine's thread.
-//	workers      Each has a queue of every TUN, a socket of every GID and one
-//	             ipoib.Worker, and runs packets to completion.
+//	workers      Each has an engine.Loop and an ipoib.Worker, and runs packets to
+//	             completion. It reads a socket of every GID and at most one queue
+//	             of every TUN, and writes to any.
 //	journal      Writes the log on behalf of workers, which never wait for it.
 //	resolver     Looks up the peers that are given by name.
 //

@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/hostnet"
+	"ipoibd/internal/member"
 	"ipoibd/internal/underlay"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
@@ -26,13 +28,13 @@ const (
 // A gid is an entry of the GID table, with its sockets.
 type gid struct {
 	index    roce.GIDIndex
-	address  underlay.Address
+	address  hostnet.Address
 	links    []int
 	groups   []netip.Addr
 	endpoint *underlay.Endpoint
 }
 
-func findGID(gids []*gid, a underlay.Address) *gid {
+func findGID(gids []*gid, a hostnet.Address) *gid {
 	for _, g := range gids {
 		if g.address.IP() == a.IP() && g.address.IfIndex == a.IfIndex {
 			return g
@@ -48,7 +50,7 @@ func (d *daemon) refreshUnderlay() {
 	for _, i := range d.ifaces {
 		tunnels = append(tunnels, i.tun.Index())
 	}
-	host, err := underlay.ReadHost(tunnels...)
+	host, err := hostnet.Read(tunnels...)
 	if err != nil {
 		d.problems.fail(err)
 		return
@@ -109,24 +111,22 @@ func (d *daemon) deviceConfig(workers int) ipoib.Config {
 	return cfg
 }
 
-// window is the payload that a receive buffer holds. The kernel allows twice
-// the granted size, but charges a lone 1 KiB packet over 2 KiB, and gives back
-// a quarter of the buffer late.
+// window is how much a connection may have in flight: the payload that a receive
+// buffer holds. The kernel allows twice the granted size, but charges a lone
+// 1 KiB packet over 2 KiB, and gives back a quarter of the buffer late.
 func (d *daemon) window() int { return d.granted / 2 }
 
 // planGIDs returns the table that the host calls for, as yet without sockets.
-func (d *daemon) planGIDs(host *underlay.Host, links []ipoib.LinkConfig) (plan []*gid) {
+func (d *daemon) planGIDs(host *hostnet.Snapshot, links []ipoib.LinkConfig) (plan []*gid) {
 	for link := range links {
-		settings := &d.Config.Interfaces[link]
-		peers := peersOf(host, settings, d.names.known)
-		for _, peer := range peers {
+		wanted := member.PlanFor(host, &d.Config.Interfaces[link], d.names)
+		for _, peer := range wanted.Peers {
 			links[link].Peers = append(links[link].Peers, peer.WithZone(""))
 		}
-		addresses, missing := underlayFor(host, settings, peers)
-		for _, err := range missing {
-			d.problems.warn(err)
+		for _, p := range wanted.Problems {
+			d.problems.warn(errors.New(p.String()))
 		}
-		for _, a := range addresses {
+		for _, a := range wanted.Addresses {
 			g := findGID(plan, a)
 			if g == nil && len(plan) == maxGIDs {
 				d.problems.warn(fmt.Errorf("using only the first %d underlay addresses; name those wanted with --bind", maxGIDs))
@@ -163,7 +163,7 @@ func (d *daemon) openGIDs(plan []*gid) (gids []*gid) {
 		}
 		var err error
 		g.endpoint, err = underlay.Open(g.index, g.address, underlay.Options{
-			Port: d.Config.Port, Workers: d.told.Workers, Lanes: d.Config.Connections, Priority: d.Config.Priority, Buffer: d.buffer,
+			Port: d.Config.Port, Workers: d.told.Workers, SourcePorts: d.Config.Connections, Priority: d.Config.Priority, Buffer: d.buffer,
 		})
 		switch {
 		case err == nil:

@@ -41,6 +41,16 @@ func openIface(settings config.Interface, queues int) (*iface, error) {
 	return &iface{name: settings.Name, tun: device, mtu: mtu}, nil
 }
 
+// queueOf returns a worker's handle on the TUN of a link. Each queue goes to one
+// worker, and workers that are left over only write. The link's number rotates
+// the order, so that TUNs with one queue do not all fall to the same worker.
+func (i *iface) queueOf(worker, workers, link int) *tun.Queue {
+	if queues, n := i.tun.Queues(), (worker+workers-link%workers)%workers; n < len(queues) {
+		return queues[n]
+	}
+	return i.tun.WriteOnlyQueue()
+}
+
 // refreshIface returns an error only if the interface is gone.
 func (d *daemon) refreshIface(link int, i *iface, restore bool) error {
 	state, err := i.tun.State()

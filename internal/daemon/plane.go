@@ -57,7 +57,7 @@ func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, gso bool) (*plane, 
 		return nil, err
 	}
 	for id := range cfg.Workers {
-		w, err := newWorker(p, id, ifaces)
+		w, err := newWorker(p, id, cfg.Workers, ifaces)
 		if err != nil {
 			p.stop()
 			return nil, err
@@ -70,7 +70,7 @@ func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, gso bool) (*plane, 
 func (p *plane) now() roce.Time { return roce.Time(time.Since(p.origin)) }
 
 func (p *plane) start() {
-	// A busy worker keeps its P even while it waits: see poller.wait.
+	// A busy worker keeps its P even while it waits: see engine.Options.
 	if need := len(p.workers) + 1; runtime.GOMAXPROCS(0) < need {
 		runtime.GOMAXPROCS(need)
 	}
@@ -84,11 +84,11 @@ func (p *plane) stop() {
 	p.stopped = true
 	p.mu.Unlock()
 	for _, w := range p.workers {
-		w.poller.wake()
+		w.loop.Wake()
 	}
 	p.running.Wait()
 	for _, w := range p.workers {
-		w.poller.close()
+		w.loop.Close()
 	}
 }
 
@@ -111,7 +111,7 @@ func (p *plane) settle(caller *worker) {
 	p.deadline = p.device.Deadline()
 	for _, w := range p.workers {
 		if w != caller && (w.version != p.version || w.core.Pending() || w.deadline() < w.wakeAt) {
-			w.poller.wake()
+			w.loop.Wake()
 		}
 	}
 }
@@ -169,7 +169,7 @@ func (p *plane) health() error {
 	deadline := time.Now().Add(maxTurn)
 	for id, w := range p.workers {
 		before := w.turns.Load()
-		if !w.poller.wake() {
+		if !w.loop.Wake() {
 			return errStopped
 		}
 		for pause := 20 * time.Microsecond; w.turns.Load() == before; pause = min(2*pause, maxTurn/100) {

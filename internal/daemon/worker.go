@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/engine"
 	"ipoibd/internal/underlay"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
@@ -27,46 +28,36 @@ const (
 	batchBytes    = 1100 << 10
 )
 
-// blockedTick is the least that a worker sleeps while its socket is full.
-const blockedTick = time.Millisecond
-
 // A worker moves packets between the kernel and one ipoib.Worker.
 type worker struct {
-	plane  *plane
-	id     int
-	core   *ipoib.Worker
-	poller *poller
-	turns  atomic.Uint64
+	plane *plane
+	id    int
+	core  *ipoib.Worker
+	loop  *engine.Loop
+	turns atomic.Uint64
 
-	queues  []*tun.Queue // by link
-	sockets []*underlay.Socket
-	version int // of sockets
-
-	// Views of what the poller watches.
-	queueFds, socketFds []unix.PollFd
-	blockedFd           *unix.PollFd
-
-	receiver    *underlay.Receiver
-	sender      *underlay.Sender
-	batch       *roce.Batch
+	queues      []queue // by link
+	version     int     // of the plane's sockets, as the loop has them
 	unsegmented bool
 
 	wakeAt roce.Time // when its present sleep ends
 }
 
-func newWorker(p *plane, id int, ifaces []*iface) (*worker, error) {
-	poller, err := newPoller()
+// A queue is a worker's handle on one TUN.
+type queue struct {
+	*tun.Queue
+	watch engine.Watch
+}
+
+func newWorker(p *plane, id, workers int, ifaces []*iface) (*worker, error) {
+	loop, err := engine.New(engine.Options{ReceiveTrains: receiveTrains, BatchTrains: batchTrains, BatchBytes: batchBytes, KeepProcessor: true})
 	if err != nil {
 		return nil, err
 	}
-	w := &worker{
-		plane: p, id: id, core: p.device.Worker(id), poller: poller, version: -1,
-		receiver: underlay.NewReceiver(receiveTrains),
-		sender:   underlay.NewSender(batchTrains),
-		batch:    roce.NewBatch(batchBytes, batchTrains),
-	}
-	for _, i := range ifaces {
-		w.queues = append(w.queues, i.tun.Queues()[id])
+	w := &worker{plane: p, id: id, core: p.device.Worker(id), loop: loop, version: -1}
+	for link, i := range ifaces {
+		q := i.queueOf(id, workers, link)
+		w.queues = append(w.queues, queue{q, loop.Watch(q.Fd())})
 	}
 	return w, nil
 }
@@ -78,7 +69,7 @@ func (w *worker) run() {
 			return
 		}
 		w.turns.Add(1)
-		w.poller.wait(sleep)
+		w.loop.Wait(sleep)
 	}
 }
 
@@ -94,7 +85,8 @@ func (w *worker) turn() (sleep time.Duration, ok bool) {
 		return 0, false
 	}
 	if w.version != p.version {
-		w.watch()
+		w.version = p.version
+		w.loop.Attach(p.endpoints, w.id)
 	}
 
 	now := p.now()
@@ -118,31 +110,8 @@ func (w *worker) turn() (sleep time.Duration, ok bool) {
 	return w.wakeAt.Sub(p.now()), true
 }
 
-// watch takes up the plane's present sockets.
-func (w *worker) watch() {
-	w.version, w.sockets = w.plane.version, nil
-	for _, e := range w.plane.endpoints {
-		if e != nil {
-			w.sockets = append(w.sockets, e.Sockets(w.id)...)
-		}
-	}
-	fds := []unix.PollFd{{Fd: -1, Events: unix.POLLOUT}}
-	for _, q := range w.queues {
-		fds = append(fds, unix.PollFd{Fd: int32(q.Fd()), Events: unix.POLLIN})
-	}
-	for _, s := range w.sockets {
-		fds = append(fds, unix.PollFd{Fd: int32(s.Fd()), Events: unix.POLLIN})
-	}
-	fds = w.poller.watch(fds)
-	w.blockedFd, w.queueFds, w.socketFds = &fds[0], fds[1:1+len(w.queues)], fds[1+len(w.queues):]
-}
-
 func (w *worker) receive(now roce.Time) {
-	for i, s := range w.sockets {
-		if w.socketFds[i].Revents == 0 {
-			continue
-		}
-		trains := w.receiver.Receive(s)
+	for trains := w.loop.Receive(); len(trains) > 0; trains = w.loop.Receive() {
 		for j := range trains {
 			w.core.Receive(now, &trains[j])
 			w.writeTUN()
@@ -156,13 +125,13 @@ func (w *worker) writeTUN() {
 			w.core.CountDrop(link, ipoib.DropTUNWrite, 1)
 		}
 		// The kernel often answers within the write.
-		w.queueFds[link].Revents |= unix.POLLIN
+		w.loop.Expect(w.queues[link].watch)
 	}
 }
 
 func (w *worker) readTUN(now roce.Time) {
 	for link, q := range w.queues {
-		if w.queueFds[link].Revents == 0 {
+		if !w.loop.Ready(q.watch) {
 			continue
 		}
 		for packets, bytes := 0, 0; packets < readPackets && bytes < readBytes; packets++ {
@@ -170,7 +139,7 @@ func (w *worker) readTUN(now roce.Time) {
 			n, err := q.Read(buffer)
 			if err != nil {
 				if errors.Is(err, tun.ErrDeleted) {
-					w.queueFds[link].Fd = -1 // or it would poll ready until the supervisor notices
+					w.loop.Forget(q.watch) // or it would poll ready until the supervisor notices
 				} else if errors.Is(err, io.ErrShortBuffer) { // someone has set an MTU above ipoib.MaxMTU
 					w.core.CountDrop(link, ipoib.DropTooBig, 1)
 				}
@@ -222,28 +191,22 @@ func (w *worker) control() {
 // While the kernel has no room for the last batch it fills no other: the queue
 // pairs then feel the back-pressure, and shed their own load.
 func (w *worker) transmit(now roce.Time) (next roce.Time) {
-	p := w.plane
+	p, batch := w.plane, w.loop.Batch()
 	if !w.unsegmented && p.unsegmented.Load() {
 		w.unsegmented = true
-		w.batch.Unsegment()
+		batch.Unsegment()
 	}
-	more := len(w.batch.Trains()) > 0 || w.core.Transmit(now, w.batch)
-	w.blockedFd.Fd = -1
-	if trains := w.batch.Trains(); len(trains) > 0 {
+	more := w.loop.Blocked() || w.core.Transmit(now, batch)
+	if trains := batch.Trains(); len(trains) > 0 {
 		index := trains[0].Path.Index
-		result := w.sender.Send(now, w.batch, p.endpoints)
-		if result != (underlay.Result{}) {
+		if result := w.loop.Flush(now); result != (underlay.Result{}) {
 			w.account(index, result)
 		}
-		if result.Blocked {
-			w.blockedFd.Fd = int32(result.Fd)
-			return min(result.Retry, max(w.deadline(), now.Add(blockedTick)))
-		}
 	}
-	if more || w.core.Pending() {
+	if !w.loop.Blocked() && (more || w.core.Pending()) {
 		return now
 	}
-	return w.deadline()
+	return w.loop.NextTurn(now, w.deadline())
 }
 
 // account counts a batch's drops for the link of its first train.

@@ -5,5 +5,6 @@
 // peer names. It examines the calling thread's network namespace, with the
 // caller's privileges.
 //
-// It may import internal/config, internal/underlay and roce.
+// It may import roce, and of internal/: config, hostnet, member, netwatch and
+// underlay.
 package doctor

@@ -10,8 +10,8 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/hostnet"
 	"ipoibd/internal/netwatch"
-	"ipoibd/internal/underlay"
 )
 
 // Verdict is how much a finding matters.
@@ -46,9 +46,9 @@ type exam struct {
 	tunPath  string
 	sysfs    fs.FS
 	links    []netlink.Link
-	host     *underlay.Host
-	underlay []underlay.Address // the addresses that the daemon would use
-	survey   bool               // nothing says which, so underlay holds them all
+	host     *hostnet.Snapshot
+	underlay []hostnet.Address // the addresses that the daemon would use
+	survey   bool              // nothing says which, so underlay holds them all
 	findings []Finding
 }
 
@@ -67,7 +67,7 @@ func (e *exam) run(ctx context.Context) (_ []Finding, err error) {
 			tunnels = append(tunnels, link.Attrs().Index)
 		}
 	}
-	if e.host, err = underlay.ReadHost(tunnels...); err != nil {
+	if e.host, err = hostnet.Read(tunnels...); err != nil {
 		return nil, err
 	}
 
@@ -128,10 +128,10 @@ func isTUN(link netlink.Link) bool {
 }
 
 // devices returns one underlay address for each device.
-func (e *exam) devices() []underlay.Address {
-	var first []underlay.Address
+func (e *exam) devices() []hostnet.Address {
+	var first []hostnet.Address
 	for _, a := range e.underlay {
-		if !slices.ContainsFunc(first, func(b underlay.Address) bool { return b.IfIndex == a.IfIndex }) {
+		if !slices.ContainsFunc(first, func(b hostnet.Address) bool { return b.IfIndex == a.IfIndex }) {
 			first = append(first, a)
 		}
 	}

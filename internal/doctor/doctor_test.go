@@ -13,7 +13,14 @@ import (
 	"ipoibd/tun"
 )
 
-func TestMain(m *testing.M) { lab.Isolate(); m.Run() }
+func TestMain(m *testing.M) {
+	if _, err := lab.Build(); err != nil {
+		fmt.Fprintln(os.Stderr, "building ipoibd:", err)
+		os.Exit(1)
+	}
+	lab.Isolate()
+	m.Run()
+}
 
 // patient is a healthy host 192.0.2.1, to be broken in one way.
 type patient struct {

@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/procfs"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/underlay"
+	"ipoibd/internal/hostnet"
 )
 
 const otherPort = "give every host the same other --port"
@@ -38,7 +38,7 @@ func (e *exam) checkPort() {
 	for _, s := range sockets {
 		local, _ := netip.AddrFromSlice(s.LocalAddr)
 		local = local.Unmap()
-		inTheWay := local.IsUnspecified() || slices.ContainsFunc(e.underlay, func(a underlay.Address) bool { return a.IP() == local })
+		inTheWay := local.IsUnspecified() || slices.ContainsFunc(e.underlay, func(a hostnet.Address) bool { return a.IP() == local })
 		if s.LocalPort != uint64(port) || !inTheWay {
 			continue
 		}
@@ -92,7 +92,7 @@ func (e *exam) checkRDMA() {
 		nic := strings.Split(entry, "/")[2]
 		device := e.read(strings.Replace(entry, "/types/", "/ndevs/", 1))
 		isSoftware := e.exists(path.Join("class/infiniband", nic, "parent")) // rxe holds a socket instead
-		if !isSoftware && slices.ContainsFunc(e.underlay, func(a underlay.Address) bool { return a.Device == device }) {
+		if !isSoftware && slices.ContainsFunc(e.underlay, func(a hostnet.Address) bool { return a.Device == device }) {
 			found = true
 			e.report(check, e.ifUsed(), fmt.Sprintf("the RoCE NIC %s takes UDP port 4791 on %s before Linux sees it", nic, device),
 				otherPort+", or turn RoCE off in the NIC")

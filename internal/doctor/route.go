@@ -3,7 +3,6 @@ package doctor
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -11,33 +10,27 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"ipoibd/internal/config"
-	"ipoibd/internal/underlay"
+	"ipoibd/internal/hostnet"
+	"ipoibd/internal/member"
 )
 
-// checkUnderlay finds the addresses that an interface would use, as the daemon
-// does, and checks the way to each peer.
+// checkUnderlay examines the addresses that the daemon would choose for an
+// interface, and the way to each peer.
 func (e *exam) checkUnderlay(ctx context.Context, i config.Interface) {
 	if len(i.Bind)+len(i.Peers) == 0 {
 		e.surveyUnderlay()
 		return
 	}
-	for _, b := range i.Bind {
-		e.checkBind(b)
+	plan := member.PlanFor(e.host, &i, e.resolve(ctx, i))
+	for _, a := range plan.Addresses {
+		e.use(a)
 	}
-	hasSource, reachable := map[int]bool{}, 0 // one source for each IP version
-	for _, peer := range e.resolve(ctx, i.Peers) {
-		if self, ok := e.host.Find(peer); ok {
-			if len(i.Bind) == 0 {
-				e.use(self) // the others let in the address that the list names
-			}
-			continue
-		}
-		from, routed := e.host.Toward(peer)
-		if routed && len(i.Bind) == 0 && !hasSource[peer.BitLen()] {
-			hasSource[peer.BitLen()] = true
-			e.use(from)
-		}
-		if e.checkRoute(i, peer, from, routed) {
+	for _, p := range plan.Problems {
+		e.explain(p, plan.Peers)
+	}
+	reachable := 0
+	for _, peer := range plan.Peers {
+		if !e.isOwn(peer) && e.checkRoute(i, peer) {
 			reachable++
 		}
 	}
@@ -46,16 +39,28 @@ func (e *exam) checkUnderlay(ctx context.Context, i config.Interface) {
 	}
 }
 
+// surveyUnderlay examines what --bind would give on each Ethernet device. Those
+// with only link-local addresses are mostly ports of bridges, so they count only
+// if there is no other.
 func (e *exam) surveyUnderlay() {
 	e.survey = true
+	var wider, linkLocal []hostnet.Address
 	for _, link := range e.links {
-		if attrs := link.Attrs(); attrs.EncapType == "ether" {
-			for _, a := range e.host.OnDevice(attrs.Name) {
-				if a.Up && !a.IP().IsLinkLocalUnicast() {
-					e.underlay = append(e.underlay, a)
-				}
+		if link.Attrs().EncapType != "ether" {
+			continue
+		}
+		for _, a := range e.host.Bound(hostnet.Bind{Device: link.Attrs().Name}, nil) {
+			switch {
+			case !a.Up:
+			case a.IP().IsLinkLocalUnicast():
+				linkLocal = append(linkLocal, a)
+			default:
+				wider = append(wider, a)
 			}
 		}
+	}
+	if e.underlay = append(e.underlay, wider...); len(wider) == 0 {
+		e.underlay = append(e.underlay, linkLocal...)
 	}
 	for _, a := range e.devices() {
 		e.ok("underlay", "%s on %s is up", a.IP(), a.Device)
@@ -65,30 +70,7 @@ func (e *exam) surveyUnderlay() {
 	}
 }
 
-func (e *exam) checkBind(b config.Bind) {
-	const check, fix = "underlay", "compare --bind with ip address; the daemon waits for it to appear"
-	if b.Device == "" {
-		if a, ok := e.host.Find(b.Addr); ok {
-			e.use(a)
-		} else {
-			e.report(check, Fail, fmt.Sprintf("no device has the address %s", b.Addr), fix)
-		}
-		return
-	}
-	if !e.host.HasDevice(b.Device) {
-		e.report(check, Fail, "there is no device "+b.Device, fix)
-		return
-	}
-	addresses := e.host.OnDevice(b.Device)
-	if len(addresses) == 0 {
-		e.report(check, Fail, b.Device+" has no address", fix)
-	}
-	for _, a := range addresses {
-		e.use(a)
-	}
-}
-
-func (e *exam) use(a underlay.Address) {
+func (e *exam) use(a hostnet.Address) {
 	e.underlay = append(e.underlay, a)
 	if a.Up {
 		e.ok("underlay", "%s on %s is up", a.IP(), a.Device)
@@ -97,32 +79,53 @@ func (e *exam) use(a underlay.Address) {
 	}
 }
 
-func (e *exam) resolve(ctx context.Context, peers []config.Peer) (addresses []netip.Addr) {
+// explain gives a fix for something that the daemon would wait for.
+func (e *exam) explain(p hostnet.Problem, peers []netip.Addr) {
+	const check, compare = "underlay", "compare --bind with ip address; the daemon waits for it to appear"
+	switch p.Kind {
+	case hostnet.NoSuchAddress:
+		e.report(check, Fail, fmt.Sprintf("no device has the address %s", p.Bind.Addr), compare)
+	case hostnet.NoSuchDevice:
+		e.report(check, Fail, "there is no device "+p.Bind.Device, compare)
+	case hostnet.Unaddressed:
+		e.report(check, Fail, p.Bind.Device+" has no address", compare)
+	case hostnet.NoRoute:
+		if len(peers) == 0 { // otherwise checkRoute names each
+			e.report(check, Fail, p.Interface+" has no peer's address to choose an underlay by", "list another host, or give --bind")
+		}
+	case hostnet.Down, hostnet.SmallMTU: // use and checkMTU say which
+		e.use(p.Address)
+	case hostnet.PeerVersion:
+		e.report(check, Fail, p.Interface+" has no underlay address of its peers' IP version", "add one, or correct --bind")
+	case hostnet.GroupVersion:
+		e.report(check, Fail, fmt.Sprintf("%s has no underlay address of the IP version of group %s", p.Interface, p.Group),
+			"add one, or correct --group")
+	}
+}
+
+func (e *exam) resolve(ctx context.Context, i config.Interface) member.Directory {
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	for _, p := range peers {
-		if p.Name == "" {
-			addresses = append(addresses, p.Addr)
-			continue
-		}
-		found, err := net.DefaultResolver.LookupNetIP(ctx, "ip", p.Name)
-		if err != nil {
-			e.report("routes", Fail, err.Error(), "add "+p.Name+" to DNS or /etc/hosts, or give its address")
-			continue
-		}
-		// The resolver puts a reachable address first. A host's own name often
-		// stands for a loopback address, which the daemon passes over.
-		if i := slices.IndexFunc(found, func(a netip.Addr) bool { return !a.IsLoopback() }); i >= 0 {
-			addresses = append(addresses, found[i].Unmap())
+	names := member.Names([]config.Interface{i})
+	directory := member.Resolve(ctx, names, nil)
+	for _, name := range names {
+		if err := directory[name].Err; err != nil {
+			e.report("routes", Fail, err.Error(), "add "+name+" to DNS or /etc/hosts, or give its address")
 		}
 	}
-	return addresses
+	return directory
+}
+
+func (e *exam) isOwn(ip netip.Addr) bool {
+	_, ok := e.host.Find(ip)
+	return ok
 }
 
 // checkRoute reports whether packets for peer leave by the underlay, now and
 // once the interface has its addresses.
-func (e *exam) checkRoute(i config.Interface, peer netip.Addr, from underlay.Address, routed bool) bool {
+func (e *exam) checkRoute(i config.Interface, peer netip.Addr) bool {
 	const check = "routes"
+	from, routed := e.host.Toward(peer)
 	onLink := routed && from.Prefix.Contains(peer.WithZone(""))
 	for _, overlay := range i.Addresses {
 		if overlay.Contains(peer) && (!onLink || from.Prefix.Bits() <= overlay.Bits()) {

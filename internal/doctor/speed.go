@@ -7,6 +7,7 @@ import (
 	"github.com/safchain/ethtool"
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/hostnet"
 	"ipoibd/internal/underlay"
 	"ipoibd/roce"
 )
@@ -49,7 +50,7 @@ func (e *exam) judgeBuffer(granted int) {
 		fmt.Sprintf("sysctl -w net.core.rmem_max=%d (for a container, on its host)", want))
 }
 
-func (e *exam) checkOffloads(a underlay.Address) {
+func (e *exam) checkOffloads(a hostnet.Address) {
 	const check = "offloads"
 	if a.Routed {
 		return // its packets leave by other devices
@@ -90,7 +91,7 @@ func deviceFeatures(name string) (map[string]ethtool.FeatureState, error) {
 	return tool.FeaturesWithState(name)
 }
 
-func (e *exam) checkMTU(a underlay.Address) {
+func (e *exam) checkMTU(a hostnet.Address) {
 	const check, ethernet = "mtu", 1500
 	raise := fmt.Sprintf("ip link set %s mtu %d, if the network carries that", a.Device, ethernet)
 	switch path := roce.PathMTUFor(a.MTU); {

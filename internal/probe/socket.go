@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/hostnet"
 	"ipoibd/internal/underlay"
 	"ipoibd/roce"
 )
@@ -21,7 +22,7 @@ type Socket struct {
 
 // Listen opens the port on a local address, and joins the group if that is
 // valid. If the port is taken, the error wraps [unix.EADDRINUSE].
-func Listen(local underlay.Address, port uint16, group netip.Addr) (*Socket, error) {
+func Listen(local hostnet.Address, port uint16, group netip.Addr) (*Socket, error) {
 	endpoint, err := underlay.Open(0, local, underlay.Options{Port: port})
 	if err != nil {
 		return nil, err

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/hostnet"
 	"ipoibd/roce"
 )
 
@@ -23,34 +24,34 @@ const (
 
 	// RoCEv2 source ports come from the dynamic range.
 	firstSourcePort = 0xc000
-	sourcePorts     = 0x4000
+	dynamicPorts    = 0x4000
 )
 
 // Options are the settings of an [Endpoint]. Only Port is required.
 type Options struct {
-	Port     uint16
-	Workers  int // receive sockets
-	Lanes    int // source ports
-	Priority int // SO_PRIORITY, if not zero
-	Buffer   int // receive buffer of each socket, if not DefaultBuffer
+	Port        uint16
+	Workers     int // receive sockets
+	SourcePorts int // sending sockets
+	Priority    int // SO_PRIORITY, if not zero
+	Buffer      int // receive buffer of each socket, if not DefaultBuffer
 }
 
 // An Endpoint is the sockets of one GID. Any number of goroutines may send and
 // receive through it, but not while it joins or leaves a group, or closes.
 type Endpoint struct {
-	address Address
+	address hostnet.Address
 	local   roce.Path
 	options Options
 	buffer  int
 
 	unicast []*Socket // by worker
 	groups  []*Socket
-	lanes   []*lane
+	outlets []*outlet
 	dropped uint64 // by sockets now closed
 }
 
-// A lane is a socket that only sends, from its own source port.
-type lane struct {
+// An outlet is a socket that only sends, from its own source port.
+type outlet struct {
 	fd   int
 	port uint16
 
@@ -58,7 +59,7 @@ type lane struct {
 	// or 0 if it took the last one.
 	stallAt atomic.Int64
 
-	// On IPv4 a packet's own TOS overrides the socket's priority. A lane that
+	// On IPv4 a packet's own TOS overrides the socket's priority. An outlet that
 	// has a priority therefore sets the TOS on the socket, under mu.
 	priority int
 	mu       sync.Mutex
@@ -67,12 +68,12 @@ type lane struct {
 
 // Open binds the sockets of GID table entry index. If the port is taken, the
 // error wraps [unix.EADDRINUSE].
-func Open(index roce.GIDIndex, a Address, o Options) (*Endpoint, error) {
-	o.Workers, o.Lanes, o.Buffer = max(o.Workers, 1), max(o.Lanes, 1), cmp.Or(o.Buffer, DefaultBuffer)
+func Open(index roce.GIDIndex, a hostnet.Address, o Options) (*Endpoint, error) {
+	o.Workers, o.SourcePorts, o.Buffer = max(o.Workers, 1), max(o.SourcePorts, 1), cmp.Or(o.Buffer, DefaultBuffer)
 	e := &Endpoint{address: a, options: o, local: roce.Path{Index: index, Dst: roce.GIDOf(a.IP()), DstPort: o.Port}}
 	err := e.listen()
-	for err == nil && len(e.lanes) < o.Lanes {
-		err = e.addLane()
+	for err == nil && len(e.outlets) < o.SourcePorts {
+		err = e.addOutlet()
 	}
 	if err != nil {
 		_ = e.Close()
@@ -138,13 +139,13 @@ func (e *Endpoint) receiveSocket(ip netip.Addr, options ...option) (*Socket, err
 	return s, nil
 }
 
-func (e *Endpoint) addLane() error {
+func (e *Endpoint) addOutlet() error {
 	fd, err := openSocket(e.address, sendOptions4, sendOptions6)
 	if err != nil {
 		return err
 	}
-	l := &lane{fd: fd}
-	e.lanes = append(e.lanes, l)
+	out := &outlet{fd: fd}
+	e.outlets = append(e.outlets, out)
 	setBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
 	if err := refuseInput(fd); err != nil {
 		return err
@@ -154,13 +155,13 @@ func (e *Endpoint) addLane() error {
 			return fmt.Errorf("set priority %d, which above 6 takes CAP_NET_ADMIN: %w", priority, err)
 		}
 		if e.address.IP().Is4() {
-			l.priority = priority
+			out.priority = priority
 		}
 	}
-	start := rand.IntN(sourcePorts)
-	for i := range sourcePorts {
-		l.port = uint16(firstSourcePort + (start+i)%sourcePorts)
-		if err := bind(fd, e.address.IP(), l.port, e.address.IfIndex); !errors.Is(err, unix.EADDRINUSE) {
+	start := rand.IntN(dynamicPorts)
+	for i := range dynamicPorts {
+		out.port = uint16(firstSourcePort + (start+i)%dynamicPorts)
+		if err := bind(fd, e.address.IP(), out.port, e.address.IfIndex); !errors.Is(err, unix.EADDRINUSE) {
 			return err
 		}
 	}
@@ -222,11 +223,11 @@ func (e *Endpoint) Sockets(worker int) []*Socket {
 	return sockets
 }
 
-// Ports returns each lane's source port. A train's path must name one of them.
+// Ports returns each outlet's source port. A train's path must name one of them.
 func (e *Endpoint) Ports() []uint16 {
 	var ports []uint16
-	for _, l := range e.lanes {
-		ports = append(ports, l.port)
+	for _, out := range e.outlets {
+		ports = append(ports, out.port)
 	}
 	return ports
 }
@@ -254,24 +255,24 @@ func (e *Endpoint) Close() error {
 	for _, s := range append(e.unicast, e.groups...) {
 		errs = append(errs, unix.Close(s.fd))
 	}
-	for _, l := range e.lanes {
-		errs = append(errs, unix.Close(l.fd))
+	for _, out := range e.outlets {
+		errs = append(errs, unix.Close(out.fd))
 	}
-	e.unicast, e.groups, e.lanes = nil, nil, nil
+	e.unicast, e.groups, e.outlets = nil, nil, nil
 	return errors.Join(errs...)
 }
 
 // Table holds endpoints by GID index. Unused entries are nil.
 type Table []*Endpoint
 
-// lane returns the socket that a path leaves by, or nil if it has gone.
-func (t Table) lane(p *roce.Path) *lane {
+// outlet returns the socket that a path leaves by, or nil if it has gone.
+func (t Table) outlet(p *roce.Path) *outlet {
 	if int(p.Index) >= len(t) || t[p.Index] == nil || t[p.Index].local.Dst != p.Src {
 		return nil
 	}
-	for _, l := range t[p.Index].lanes {
-		if l.port == p.SrcPort {
-			return l
+	for _, out := range t[p.Index].outlets {
+		if out.port == p.SrcPort {
+			return out
 		}
 	}
 	return nil

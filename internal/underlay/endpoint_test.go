@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/hostnet"
 	"ipoibd/internal/lab"
 	"ipoibd/roce"
 )
@@ -19,7 +20,7 @@ func TestTrainsArriveWithTheirPath(t *testing.T) {
 	eachFamily(t, func(t *testing.T, ip func(*lab.Host) netip.Addr) {
 		for _, link := range []lab.Link{{}, {NoOffloads: true}} {
 			a, b := lab.Pair(t, link)
-			from, to := open(t, a, ip(a), Options{Lanes: 2}), open(t, b, ip(b), Options{})
+			from, to := open(t, a, ip(a), Options{SourcePorts: 2}), open(t, b, ip(b), Options{})
 			data, other := pathTo(from, ip(b)), pathTo(from, ip(b))
 			data.Class = roce.ClassOf(26) | roce.ECT0
 			other.SrcPort = from.Ports()[1]
@@ -66,7 +67,7 @@ func TestIPv4IDIsThePlaceInTheTrain(t *testing.T) {
 func TestIPv6AcceptsAZeroChecksum(t *testing.T) {
 	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
 	from, to := open(t, a, a.IPv6, Options{}), open(t, b, b.IPv6, Options{})
-	if err := setOptions(from.lanes[0].fd, option{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_TX, 1}); err != nil {
+	if err := setOptions(from.outlets[0].fd, option{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_TX, 1}); err != nil {
 		t.Fatal(err)
 	}
 	batch := newBatch()
@@ -215,7 +216,7 @@ func TestBufferRisesToTheSysctlLimitWithoutPrivilege(t *testing.T) {
 		var none [2]unix.CapUserData
 		err := unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &none[0])
 		if err == nil {
-			e, err = Open(0, Address{Prefix: netip.MustParsePrefix("127.0.0.1/8"), Routed: true}, Options{Port: roce.Port, Buffer: huge})
+			e, err = Open(0, hostnet.Address{Prefix: netip.MustParsePrefix("127.0.0.1/8"), Routed: true}, Options{Port: roce.Port, Buffer: huge})
 		}
 		opened <- err
 	}()

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"ipoibd/internal/hostnet"
 	"ipoibd/internal/lab"
 	"ipoibd/roce"
 )
@@ -29,7 +30,7 @@ func eachFamily(t *testing.T, test func(t *testing.T, ip func(*lab.Host) netip.A
 func tryOpen(h *lab.Host, ip netip.Addr, o Options) (e *Endpoint, err error) {
 	o.Port = roce.Port
 	err = h.Do(func() error {
-		host, err := ReadHost()
+		host, err := hostnet.Read()
 		if err != nil {
 			return err
 		}

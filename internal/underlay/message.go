@@ -31,8 +31,8 @@ func (c *cmsg) set(level, kind int32, size int) []byte {
 
 func (c *cmsg) int() int { return int(binary.NativeEndian.Uint32(c.data[:])) }
 
-// A slot is the memory that one mmsghdr points to.
-type slot struct {
+// An envelope is what one mmsghdr points to: all of a datagram but its data.
+type envelope struct {
 	control [3]cmsg
 	vector  unix.Iovec
 	name    [unix.SizeofSockaddrInet6]byte
@@ -45,38 +45,38 @@ const (
 	nameAddr6 = 8
 )
 
-func (s *slot) setName(gid *roce.GID, port uint16) (length uint32) {
-	clear(s.name[:])
-	binary.BigEndian.PutUint16(s.name[namePort:], port)
+func (e *envelope) setName(gid *roce.GID, port uint16) (length uint32) {
+	clear(e.name[:])
+	binary.BigEndian.PutUint16(e.name[namePort:], port)
 	if gid.Is4() {
-		binary.NativeEndian.PutUint16(s.name[:], unix.AF_INET)
-		copy(s.name[nameAddr4:], gid[12:])
+		binary.NativeEndian.PutUint16(e.name[:], unix.AF_INET)
+		copy(e.name[nameAddr4:], gid[12:])
 		return unix.SizeofSockaddrInet4
 	}
-	binary.NativeEndian.PutUint16(s.name[:], unix.AF_INET6)
-	copy(s.name[nameAddr6:], gid[:])
+	binary.NativeEndian.PutUint16(e.name[:], unix.AF_INET6)
+	copy(e.name[nameAddr6:], gid[:])
 	return unix.SizeofSockaddrInet6
 }
 
-func (s *slot) getName() (gid roce.GID, port uint16) {
-	if binary.NativeEndian.Uint16(s.name[:]) == unix.AF_INET {
+func (e *envelope) getName() (gid roce.GID, port uint16) {
+	if binary.NativeEndian.Uint16(e.name[:]) == unix.AF_INET {
 		gid[10], gid[11] = 0xff, 0xff
-		copy(gid[12:], s.name[nameAddr4:])
+		copy(gid[12:], e.name[nameAddr4:])
 	} else {
-		copy(gid[:], s.name[nameAddr6:])
+		copy(gid[:], e.name[nameAddr6:])
 	}
-	return gid, binary.BigEndian.Uint16(s.name[namePort:])
+	return gid, binary.BigEndian.Uint16(e.name[namePort:])
 }
 
-// newMessages returns n headers, each pointing to its slot.
-func newMessages(n int) ([]mmsghdr, []slot) {
-	headers, slots := make([]mmsghdr, n), make([]slot, n)
+// newMessages returns n headers, each pointing to its envelope.
+func newMessages(n int) ([]mmsghdr, []envelope) {
+	headers, envelopes := make([]mmsghdr, n), make([]envelope, n)
 	for i := range headers {
-		h, s := &headers[i], &slots[i]
-		h.Name, h.Iov, h.Control = &s.name[0], &s.vector, (*byte)(unsafe.Pointer(&s.control))
+		h, e := &headers[i], &envelopes[i]
+		h.Name, h.Iov, h.Control = &e.name[0], &e.vector, (*byte)(unsafe.Pointer(&e.control))
 		h.SetIovlen(1)
 	}
-	return headers, slots
+	return headers, envelopes
 }
 
 // mmsg calls sendmmsg or recvmmsg. Our sockets do not block, so Go's scheduler

@@ -11,19 +11,19 @@ const maxDatagram = 1 << 16
 
 // A Receiver reads trains. It is not safe for concurrent use.
 type Receiver struct {
-	headers []mmsghdr
-	slots   []slot
-	buffer  []byte
-	trains  []roce.Train
+	headers   []mmsghdr
+	envelopes []envelope
+	buffer    []byte
+	trains    []roce.Train
 }
 
 // NewReceiver returns a receiver that takes up to so many trains in one system call.
 func NewReceiver(trains int) *Receiver {
 	r := &Receiver{buffer: make([]byte, trains*maxDatagram), trains: make([]roce.Train, trains)}
-	r.headers, r.slots = newMessages(trains)
-	for i := range r.slots {
-		r.slots[i].vector.Base = &r.buffer[i*maxDatagram]
-		r.slots[i].vector.SetLen(maxDatagram)
+	r.headers, r.envelopes = newMessages(trains)
+	for i := range r.envelopes {
+		r.envelopes[i].vector.Base = &r.buffer[i*maxDatagram]
+		r.envelopes[i].vector.SetLen(maxDatagram)
 		r.rearm(i)
 	}
 	return r
@@ -31,8 +31,8 @@ func NewReceiver(trains int) *Receiver {
 
 // rearm restores the lengths that the kernel overwrites.
 func (r *Receiver) rearm(i int) {
-	r.headers[i].Namelen = uint32(len(r.slots[i].name))
-	r.headers[i].SetControllen(len(r.slots[i].control) * cmsgSpace)
+	r.headers[i].Namelen = uint32(len(r.envelopes[i].name))
+	r.headers[i].SetControllen(len(r.envelopes[i].control) * cmsgSpace)
 }
 
 // Receive returns the trains waiting at s, if any. They are valid until the next call.
@@ -40,13 +40,13 @@ func (r *Receiver) Receive(s *Socket) []roce.Train {
 	// An unconnected socket hears of no ICMP errors, so any error means "nothing now".
 	n, _ := mmsg(unix.SYS_RECVMMSG, s.fd, r.headers)
 	for i := range n {
-		h, slot, t := &r.headers[i], &r.slots[i], &r.trains[i]
+		h, envelope, t := &r.headers[i], &r.envelopes[i], &r.trains[i]
 		t.Path = s.local
-		t.Path.Src, t.Path.SrcPort = slot.getName()
+		t.Path.Src, t.Path.SrcPort = envelope.getName()
 		t.Data = r.buffer[i*maxDatagram:][:h.n:h.n]
 		t.Segment = len(t.Data)
 		for j := range int(h.Controllen) / cmsgSpace {
-			readControl(&slot.control[j], t)
+			readControl(&envelope.control[j], t)
 		}
 		r.rearm(i)
 	}

@@ -17,8 +17,8 @@ const maxStall = 250 * time.Millisecond
 
 // A Sender sends batches. It is not safe for concurrent use.
 type Sender struct {
-	headers []mmsghdr
-	slots   []slot
+	headers   []mmsghdr
+	envelopes []envelope
 }
 
 // A Result is what became of a batch. The counts are of packets dropped.
@@ -42,7 +42,7 @@ type Result struct {
 // NewSender returns a sender that puts up to so many trains in one system call.
 func NewSender(trains int) *Sender {
 	s := new(Sender)
-	s.headers, s.slots = newMessages(trains)
+	s.headers, s.envelopes = newMessages(trains)
 	return s
 }
 
@@ -51,28 +51,28 @@ func (s *Sender) Send(now roce.Time, b *roce.Batch, table Table) (r Result) {
 	for len(b.Trains()) > 0 {
 		trains := b.Trains()
 		first := &trains[0]
-		l := table.lane(&first.Path)
-		if l == nil {
+		out := table.outlet(&first.Path)
+		if out == nil {
 			r.Unreachable += first.Packets()
 			b.Discard(1)
 			continue
 		}
-		n, errno := s.send(l, trains)
+		n, errno := s.send(out, trains)
 		switch {
 		case n > 0:
-			if l.stallAt.Load() != 0 {
-				l.stallAt.Store(0)
+			if out.stallAt.Load() != 0 {
+				out.stallAt.Store(0)
 			}
 			b.Discard(n)
 		case errno == unix.EAGAIN:
-			l.stallAt.CompareAndSwap(0, int64(now.Add(maxStall)))
-			if retry := roce.Time(l.stallAt.Load()); now < retry {
-				r.Blocked, r.Fd, r.Retry = true, l.fd, retry
+			out.stallAt.CompareAndSwap(0, int64(now.Add(maxStall)))
+			if retry := roce.Time(out.stallAt.Load()); now < retry {
+				r.Blocked, r.Fd, r.Retry = true, out.fd, retry
 				return r
 			}
 			r.Stalled += first.Packets()
 			b.Discard(1)
-		case s.segmentationRefused(l, first, errno):
+		case s.segmentationRefused(out, first, errno):
 			r.Refused = errno
 			b.Unsegment()
 			b.Discard(1) // the packet that proved it
@@ -87,12 +87,12 @@ func (s *Sender) Send(now roce.Time, b *roce.Batch, table Table) (r Result) {
 // segmentationRefused tells whether a train failed for being a train, by
 // sending its first packet alone. The error does not say: EINVAL is also what
 // older kernels answer when the MTU has fallen below the segment size.
-func (s *Sender) segmentationRefused(l *lane, t *roce.Train, errno unix.Errno) bool {
+func (s *Sender) segmentationRefused(out *outlet, t *roce.Train, errno unix.Errno) bool {
 	if t.Packets() == 1 || (errno != unix.EIO && errno != unix.EINVAL && errno != unix.EOPNOTSUPP) {
 		return false
 	}
 	single := [1]roce.Train{{Path: t.Path, Data: t.Data[:t.Segment], Segment: t.Segment}}
-	n, _ := s.send(l, single[:])
+	n, _ := s.send(out, single[:])
 	return n == 1
 }
 
@@ -107,11 +107,11 @@ func (r *Result) count(errno unix.Errno, packets int) {
 	}
 }
 
-// send offers the kernel the leading trains that leave by l, and returns how
+// send offers the kernel the leading trains that leave by out, and returns how
 // many it took, or else the first one's error.
-func (s *Sender) send(l *lane, trains []roce.Train) (int, unix.Errno) {
+func (s *Sender) send(out *outlet, trains []roce.Train) (int, unix.Errno) {
 	first := &trains[0].Path
-	classOnSocket := l.priority != 0
+	classOnSocket := out.priority != 0
 	n := 0
 	for ; n < min(len(trains), len(s.headers)); n++ {
 		p := &trains[n].Path
@@ -121,18 +121,18 @@ func (s *Sender) send(l *lane, trains []roce.Train) (int, unix.Errno) {
 		s.describe(n, &trains[n], classOnSocket)
 	}
 	if classOnSocket {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.setClass(first.Class)
+		out.mu.Lock()
+		defer out.mu.Unlock()
+		out.setClass(first.Class)
 	}
-	return mmsg(unix.SYS_SENDMMSG, l.fd, s.headers[:n])
+	return mmsg(unix.SYS_SENDMMSG, out.fd, s.headers[:n])
 }
 
 func (s *Sender) describe(i int, t *roce.Train, classOnSocket bool) {
-	h, slot := &s.headers[i], &s.slots[i]
-	h.Namelen = slot.setName(&t.Path.Dst, t.Path.DstPort)
-	slot.vector.Base = unsafe.SliceData(t.Data)
-	slot.vector.SetLen(len(t.Data))
+	h, envelope := &s.headers[i], &s.envelopes[i]
+	h.Namelen = envelope.setName(&t.Path.Dst, t.Path.DstPort)
+	envelope.vector.Base = unsafe.SliceData(t.Data)
+	envelope.vector.SetLen(len(t.Data))
 
 	used := 0
 	if t.Path.Class != 0 && !classOnSocket {
@@ -140,22 +140,22 @@ func (s *Sender) describe(i int, t *roce.Train, classOnSocket bool) {
 		if h.Namelen == unix.SizeofSockaddrInet4 {
 			level, kind = unix.IPPROTO_IP, unix.IP_TOS
 		}
-		binary.NativeEndian.PutUint32(slot.control[used].set(level, kind, 4), uint32(t.Path.Class))
+		binary.NativeEndian.PutUint32(envelope.control[used].set(level, kind, 4), uint32(t.Path.Class))
 		used++
 	}
 	if t.Segment > 0 && t.Segment < len(t.Data) {
-		binary.NativeEndian.PutUint16(slot.control[used].set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 2), uint16(t.Segment))
+		binary.NativeEndian.PutUint16(envelope.control[used].set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 2), uint16(t.Segment))
 		used++
 	}
 	h.SetControllen(used * cmsgSpace)
 }
 
-func (l *lane) setClass(class roce.TrafficClass) {
-	if l.class == class {
+func (out *outlet) setClass(class roce.TrafficClass) {
+	if out.class == class {
 		return
 	}
 	// Setting the TOS resets the priority. Neither fails on a socket that has taken both before.
-	l.class = class
-	_ = unix.SetsockoptInt(l.fd, unix.IPPROTO_IP, unix.IP_TOS, int(class))
-	_ = unix.SetsockoptInt(l.fd, unix.SOL_SOCKET, unix.SO_PRIORITY, l.priority)
+	out.class = class
+	_ = unix.SetsockoptInt(out.fd, unix.IPPROTO_IP, unix.IP_TOS, int(class))
+	_ = unix.SetsockoptInt(out.fd, unix.SOL_SOCKET, unix.SO_PRIORITY, out.priority)
 }

@@ -55,7 +55,7 @@ func TestRefusedSegmentationIsSentAgainWithout(t *testing.T) {
 			if refusal == unix.EIO {
 				withEIO(t, uint32(len(batch.Trains())), send)
 			} else {
-				if err := setOptions(from.lanes[0].fd, option{unix.SOL_SOCKET, unix.SO_NO_CHECK, 1}); err != nil {
+				if err := setOptions(from.outlets[0].fd, option{unix.SOL_SOCKET, unix.SO_NO_CHECK, 1}); err != nil {
 					t.Fatal(err)
 				}
 				send()
@@ -120,7 +120,7 @@ func TestAFullSocketHoldsTheBatch(t *testing.T) {
 	if err := a.Ping(b.IPv4, 100); err != nil {
 		t.Fatal(err)
 	}
-	setBuffer(from.lanes[0].fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
+	setBuffer(from.outlets[0].fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
 	a.Shape("eth0", "50mbit", 8<<20)
 
 	const packets = 900
@@ -145,7 +145,7 @@ func TestAStalledSocketStopsHoldingTheBatch(t *testing.T) {
 	if err := a.Ping(b.IPv4, 100); err != nil {
 		t.Fatal(err)
 	}
-	setBuffer(from.lanes[0].fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
+	setBuffer(from.outlets[0].fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
 	a.Shape("eth0", "80kbit", 8<<20)
 
 	sender, batch := NewSender(8), newBatch()
@@ -159,15 +159,15 @@ func TestAStalledSocketStopsHoldingTheBatch(t *testing.T) {
 	}
 }
 
-// A paused device fills the socket of every lane, and their trains alternate.
+// A paused device fills the socket of every source port, and their trains alternate.
 func TestStalledSocketsHoldTheBatchOnceEach(t *testing.T) {
-	const lanes = 2
+	const ports = 2
 	a, b := lab.Pair(t, lab.Link{})
-	from := open(t, a, a.IPv4, Options{Lanes: lanes})
+	from := open(t, a, a.IPv4, Options{SourcePorts: ports})
 	if err := a.Ping(b.IPv4, 100); err != nil {
 		t.Fatal(err)
 	}
-	for _, l := range from.lanes {
+	for _, l := range from.outlets {
 		setBuffer(l.fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
 	}
 	a.Shape("eth0", "80kbit", 8<<20)
@@ -175,7 +175,7 @@ func TestStalledSocketsHoldTheBatchOnceEach(t *testing.T) {
 	sender, batch := NewSender(8), newBatch()
 	for turn := range 20 {
 		path := pathTo(from, b.IPv4)
-		path.SrcPort = from.Ports()[turn%lanes]
+		path.SrcPort = from.Ports()[turn%ports]
 		fill(t, batch, path, 16, 0, 45, segment)
 	}
 	var now roce.Time
@@ -183,7 +183,7 @@ func TestStalledSocketsHoldTheBatchOnceEach(t *testing.T) {
 	for ; r.Blocked; r = sender.Send(now, batch, Table{from}) {
 		now = r.Retry
 	}
-	if held := now.Sub(0); held == 0 || held > lanes*maxStall {
-		t.Errorf("the batch was held for %v, want up to %v", held, lanes*maxStall)
+	if held := now.Sub(0); held == 0 || held > ports*maxStall {
+		t.Errorf("the batch was held for %v, want up to %v", held, ports*maxStall)
 	}
 }

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"ipoibd/internal/hostnet"
 	"ipoibd/roce"
 )
 
@@ -65,7 +66,7 @@ var (
 const multicastHopLimit = 64
 
 // openSocket returns a socket of a's family on a's device, with that family's options set.
-func openSocket(a Address, options4, options6 []option) (int, error) {
+func openSocket(a hostnet.Address, options4, options6 []option) (int, error) {
 	family, options := unix.AF_INET6, options6
 	if a.IP().Is4() {
 		family, options = unix.AF_INET, options4

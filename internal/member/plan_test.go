@@ -1,4 +1,4 @@
-package daemon
+package member
 
 import (
 	"fmt"
@@ -7,9 +7,11 @@ import (
 	"testing"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/hostnet"
 	"ipoibd/internal/lab"
-	"ipoibd/internal/underlay"
 )
+
+func TestMain(m *testing.M) { lab.Isolate(); m.Run() }
 
 func TestChoiceOfUnderlay(t *testing.T) {
 	a, b := lab.Pair(t, lab.Link{})
@@ -17,7 +19,7 @@ func TestChoiceOfUnderlay(t *testing.T) {
 	a.IP("addr replace fe80::1/64 dev eth0 nodad")
 	lab.Cable(a, "eth1", b, "eth1", lab.Link{MTU: 300})
 	a.IP("addr add 198.51.100.1/24 dev eth1")
-	known := map[string][]netip.Addr{"both.example": {b.IPv4, b.IPv6}}
+	known := Directory{"both.example": {Addresses: []netip.Addr{b.IPv4, b.IPv6}}}
 
 	for _, test := range []struct{ why, bind, peers, want string }{
 		{"the route to the first peer", "", "192.0.2.2", "[192.0.2.1] to [192.0.2.2]"},
@@ -47,21 +49,23 @@ func TestChoiceOfUnderlay(t *testing.T) {
 				i.Peers = append(i.Peers, config.Peer{Name: word})
 			}
 		}
-		must(t, a.Do(func() error {
-			host, err := underlay.ReadHost()
+		err := a.Do(func() error {
+			host, err := hostnet.Read()
 			if err != nil {
 				return err
 			}
-			peers := peersOf(host, &i, known)
-			usable, missing := underlayFor(host, &i, peers)
+			plan := PlanFor(host, &i, known)
 			var chosen []netip.Addr
-			for _, u := range usable {
+			for _, u := range plan.Addresses {
 				chosen = append(chosen, u.IP())
 			}
-			if got := fmt.Sprint(chosen, " to ", peers, missing); !strings.Contains(got, test.want) {
+			if got := fmt.Sprint(chosen, " to ", plan.Peers, plan.Problems); !strings.Contains(got, test.want) {
 				t.Errorf("%s: got %s, want %s", test.why, got, test.want)
 			}
 			return nil
-		}))
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
 	}
 }

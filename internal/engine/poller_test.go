@@ -1,4 +1,4 @@
-package daemon
+package engine
 
 import (
 	"testing"
@@ -6,7 +6,7 @@ import (
 )
 
 func TestPollerLingersOnlyWhileBusy(t *testing.T) {
-	p, err := newPoller()
+	p, err := newPoller(true)
 	must(t, err)
 	defer p.close()
 	for deadline := time.Now().Add(patience); p.streak < busyAfter; {

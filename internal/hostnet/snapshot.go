@@ -1,4 +1,4 @@
-package underlay
+package hostnet
 
 import (
 	"cmp"
@@ -13,7 +13,7 @@ import (
 	"ipoibd/internal/netwatch"
 )
 
-// Address is one of the host's addresses, with the device that it is on.
+// Address is one of the machine's addresses, with the device that it is on.
 type Address struct {
 	Prefix  netip.Prefix // the address, and the length of its subnet
 	Device  string
@@ -32,17 +32,17 @@ type Address struct {
 // IP returns the address alone.
 func (a Address) IP() netip.Addr { return a.Prefix.Addr() }
 
-// A Host is a snapshot of the addresses that could be GIDs.
-type Host struct {
+// A Snapshot is the addresses that could be GIDs, at one moment.
+type Snapshot struct {
 	addresses []Address
 	tunnels   []int
 	devices   map[string]int
 }
 
-// ReadHost takes a snapshot. It leaves out the devices whose indexes are given
+// Read takes a snapshot. It leaves out the devices whose indexes are given
 // as tunnels, which cannot carry themselves, and addresses that cannot be
 // bound because duplicate detection has not passed them.
-func ReadHost(tunnels ...int) (*Host, error) {
+func Read(tunnels ...int) (*Snapshot, error) {
 	links, err := netwatch.Dump(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("list network devices: %w", err)
@@ -51,8 +51,8 @@ func ReadHost(tunnels ...int) (*Host, error) {
 	if err != nil {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}
-	h := &Host{tunnels: tunnels, devices: make(map[string]int)}
-	devices := h.describe(links)
+	s := &Snapshot{tunnels: tunnels, devices: make(map[string]int)}
+	devices := s.describe(links)
 	for _, entry := range list {
 		a, ok := devices[entry.LinkIndex]
 		if !ok || entry.IPNet == nil || entry.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != 0 {
@@ -61,18 +61,18 @@ func ReadHost(tunnels ...int) (*Host, error) {
 		a.Prefix = toPrefix(entry.IPNet)
 		// IFA_F_TEMPORARY is also IPv4's IFA_F_SECONDARY, which is as stable as any.
 		a.transient = a.IP().Is6() && entry.Flags&(unix.IFA_F_TEMPORARY|unix.IFA_F_DEPRECATED) != 0
-		h.addresses = append(h.addresses, a)
+		s.addresses = append(s.addresses, a)
 	}
-	return h, nil
+	return s, nil
 }
 
 // describe returns, by interface index, what every address of a device shares.
-func (h *Host) describe(links []netlink.Link) map[int]Address {
+func (s *Snapshot) describe(links []netlink.Link) map[int]Address {
 	devices := make(map[int]Address)
 	smallest := 0
 	for _, link := range links {
 		attrs := link.Attrs()
-		if slices.Contains(h.tunnels, attrs.Index) {
+		if slices.Contains(s.tunnels, attrs.Index) {
 			continue
 		}
 		a := Address{
@@ -90,9 +90,9 @@ func (h *Host) describe(links []netlink.Link) map[int]Address {
 			smallest = a.MTU
 		}
 		devices[attrs.Index] = a
-		h.devices[attrs.Name] = attrs.Index
+		s.devices[attrs.Name] = attrs.Index
 		for _, name := range attrs.AltNames {
-			h.devices[name] = attrs.Index
+			s.devices[name] = attrs.Index
 		}
 	}
 	for index, a := range devices {
@@ -106,9 +106,9 @@ func (h *Host) describe(links []netlink.Link) map[int]Address {
 
 // Find returns the entry for an address, on the device that its zone names if
 // it has one. If several devices have the address, one that is up is preferred.
-func (h *Host) Find(ip netip.Addr) (found Address, ok bool) {
-	for _, a := range h.addresses {
-		if a.IP() == ip.WithZone("").Unmap() && (ip.Zone() == "" || h.devices[ip.Zone()] == a.IfIndex) && (!ok || a.Up && !found.Up) {
+func (s *Snapshot) Find(ip netip.Addr) (found Address, ok bool) {
+	for _, a := range s.addresses {
+		if a.IP() == ip.WithZone("").Unmap() && (ip.Zone() == "" || s.devices[ip.Zone()] == a.IfIndex) && (!ok || a.Up && !found.Up) {
 			found, ok = a, true
 		}
 	}
@@ -116,14 +116,14 @@ func (h *Host) Find(ip netip.Addr) (found Address, ok bool) {
 }
 
 // HasDevice reports whether there is a device of that name.
-func (h *Host) HasDevice(name string) bool { return h.devices[name] != 0 }
+func (s *Snapshot) HasDevice(name string) bool { return s.devices[name] != 0 }
 
 // OnDevice returns a device's stable addresses, IPv4 first. Link-local ones
 // come last.
-func (h *Host) OnDevice(name string) []Address {
+func (s *Snapshot) OnDevice(name string) []Address {
 	var found []Address
-	for _, a := range h.addresses {
-		if a.IfIndex == h.devices[name] && !a.transient {
+	for _, a := range s.addresses {
+		if a.IfIndex == s.devices[name] && !a.transient {
 			found = append(found, a)
 		}
 	}

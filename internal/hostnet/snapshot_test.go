@@ -1,4 +1,4 @@
-package underlay
+package hostnet
 
 import (
 	"net/netip"
@@ -9,8 +9,10 @@ import (
 	"ipoibd/internal/lab"
 )
 
+func TestMain(m *testing.M) { lab.Isolate(); m.Run() }
+
 // inHost calls f with a snapshot of h, in which the named devices are tunnels.
-func inHost(t *testing.T, h *lab.Host, f func(*Host), tunnels ...string) {
+func inHost(t *testing.T, h *lab.Host, f func(*Snapshot), tunnels ...string) {
 	t.Helper()
 	err := h.Do(func() error {
 		var indexes []int
@@ -21,7 +23,7 @@ func inHost(t *testing.T, h *lab.Host, f func(*Host), tunnels ...string) {
 			}
 			indexes = append(indexes, link.Attrs().Index)
 		}
-		host, err := ReadHost(indexes...)
+		host, err := Read(indexes...)
 		if err == nil {
 			f(host)
 		}
@@ -39,7 +41,7 @@ func TestAddressesCarryTheirOwnDevice(t *testing.T) {
 	a.IP("addr add 2001:db8:7::1/64 dev mv0") // tentative while the device is down
 	a.IP("addr add 203.0.113.1/25 dev mv0")
 	a.IP("addr add 203.0.113.200/32 dev lo")
-	inHost(t, a, func(h *Host) {
+	inHost(t, a, func(h *Snapshot) {
 		got := h.OnDevice("mv0")
 		if len(got) != 1 || got[0] != (Address{Prefix: netip.MustParsePrefix("203.0.113.1/25"), Device: "mv0", IfIndex: got[0].IfIndex, MTU: 1400}) {
 			t.Errorf("mv0 has %+v, want its IPv4 address alone, down, with its own MTU", got)
@@ -66,7 +68,7 @@ func TestTowardNeverUsesATunnel(t *testing.T) {
 	a.IP("-6 route add default dev ib0 metric 1")
 	want := func(peer, source netip.Addr) {
 		t.Helper()
-		inHost(t, a, func(h *Host) {
+		inHost(t, a, func(h *Snapshot) {
 			if got, ok := h.Toward(peer); got.IP() != source || ok != source.IsValid() {
 				t.Errorf("toward %s: %+v, %v; want %s", peer, got, ok, source)
 			}

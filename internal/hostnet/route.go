@@ -1,4 +1,4 @@
-package underlay
+package hostnet
 
 import (
 	"net/netip"
@@ -12,10 +12,10 @@ import (
 
 // Toward returns the address from which the kernel would now reach peer if the
 // tunnels did not exist. It reports false if there is no such route.
-func (h *Host) Toward(peer netip.Addr) (Address, bool) {
-	route, ok := lookUp(peer, h.devices[peer.Zone()])
-	if ok && slices.Contains(h.tunnels, route.LinkIndex) {
-		device := h.bypass(peer)
+func (s *Snapshot) Toward(peer netip.Addr) (Address, bool) {
+	route, ok := lookUp(peer, s.devices[peer.Zone()])
+	if ok && slices.Contains(s.tunnels, route.LinkIndex) {
+		device := s.bypass(peer)
 		if device == 0 {
 			return Address{}, false
 		}
@@ -29,8 +29,8 @@ func (h *Host) Toward(peer netip.Addr) (Address, bool) {
 	if source.Is6() && source.IsLinkLocalUnicast() && !peer.IsLinkLocalUnicast() {
 		return Address{}, false
 	}
-	found, ok := h.Find(source)
-	for _, a := range h.addresses {
+	found, ok := s.Find(source)
+	for _, a := range s.addresses {
 		if a.IfIndex == route.LinkIndex && !a.transient &&
 			(a.IP() == source || found.transient && a.Prefix.Contains(source)) {
 			return a, true
@@ -50,7 +50,7 @@ func lookUp(peer netip.Addr, device int) (netlink.Route, bool) {
 
 // bypass returns the device of the main table's best route to peer that is not
 // through a tunnel, or zero.
-func (h *Host) bypass(peer netip.Addr) (device int) {
+func (s *Snapshot) bypass(peer netip.Addr) (device int) {
 	family := netlink.FAMILY_V6
 	if peer.Is4() {
 		family = netlink.FAMILY_V4
@@ -63,13 +63,13 @@ func (h *Host) bypass(peer netip.Addr) (device int) {
 		}
 		index := r.LinkIndex
 		for _, hop := range r.MultiPath {
-			if !slices.Contains(h.tunnels, hop.LinkIndex) {
+			if !slices.Contains(s.tunnels, hop.LinkIndex) {
 				index = hop.LinkIndex
 				break
 			}
 		}
 		bits := toPrefix(r.Dst).Bits()
-		if index != 0 && !slices.Contains(h.tunnels, index) && (bits > bestBits || bits == bestBits && r.Priority < bestMetric) {
+		if index != 0 && !slices.Contains(s.tunnels, index) && (bits > bestBits || bits == bestBits && r.Priority < bestMetric) {
 			device, bestBits, bestMetric = index, bits, r.Priority
 		}
 	}

@@ -1,4 +1,4 @@
-package daemon
+package engine
 
 import (
 	"encoding/binary"
@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A worker is busy once it has had input so many times in a row, each within
+// A loop is busy once it has had input so many times in a row, each within
 // linger of the last. It stays so until it has waited that long for nothing.
 const (
 	busyAfter = 32
@@ -20,23 +20,24 @@ const (
 // maxSleep stands in for no deadline.
 const maxSleep = time.Hour
 
-// A poller is where a worker sleeps. Go's own rounds short waits up to a
+// A poller is where a loop sleeps. Go's own rounds short waits up to a
 // millisecond, which is too coarse for pacing.
 type poller struct {
-	fds     []unix.PollFd // the worker's, after the eventfd
+	fds     []unix.PollFd // the loop's, after the eventfd
 	timeout unix.Timespec
 	streak  int // waits that input has cut short, up to busyAfter
+	keepP   bool
 
 	mu      sync.RWMutex // keeps close from racing wake
 	eventfd int
 }
 
-func newPoller() (*poller, error) {
+func newPoller(keepP bool) (*poller, error) {
 	fd, err := unix.Eventfd(0, unix.EFD_NONBLOCK|unix.EFD_CLOEXEC)
 	if err != nil {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
-	return &poller{eventfd: fd, fds: []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}}, nil
+	return &poller{keepP: keepP, eventfd: fd, fds: []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}}, nil
 }
 
 // watch replaces the descriptors that wait waits on, and returns them as it
@@ -48,13 +49,13 @@ func (p *poller) watch(fds []unix.PollFd) []unix.PollFd {
 
 // wait sleeps until a descriptor is ready, wake is called, or at most for d.
 //
-// A busy worker makes a raw system call. The scheduler then does not take the
+// A busy loop may make a raw system call. The scheduler then does not take the
 // thread's P and hand it back, which would cost thread switches on every round
-// trip. A garbage collection still stops it, by signal. An idle worker must
+// trip. A garbage collection still stops it, by signal. An idle loop must
 // not do that: the runtime's monitor polls for as long as any P is held.
 func (p *poller) wait(d time.Duration) {
 	d = min(max(d, 0), maxSleep)
-	busy := p.streak == busyAfter
+	busy := p.keepP && p.streak == busyAfter
 	if busy {
 		d = min(d, linger)
 	}

@@ -1,0 +1,161 @@
+package engine
+
+import (
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/underlay"
+	"ipoibd/roce"
+)
+
+// blockedTick is the least that a loop sleeps while its socket is full.
+const blockedTick = time.Millisecond
+
+// Options size a [Loop].
+type Options struct {
+	ReceiveTrains int // taken from each socket in a turn
+	BatchTrains   int
+	BatchBytes    int
+	// KeepProcessor lets a busy loop keep its Go processor while it waits, which
+	// shortens round trips. GOMAXPROCS must exceed the number of such loops.
+	KeepProcessor bool
+}
+
+// A Loop waits, receives and transmits for one goroutine. Only [Loop.Wake] may
+// be called by others.
+type Loop struct {
+	poller *poller
+	// Views of what the poller watches.
+	room    *unix.PollFd // the socket that blocks the batch, or -1
+	watched []unix.PollFd
+	inputs  []unix.PollFd
+
+	endpoints underlay.Table
+	sockets   []*underlay.Socket // as inputs
+	unread    int                // the first of them that Receive has not looked at
+	receiver  *underlay.Receiver
+
+	sender  *underlay.Sender
+	batch   *roce.Batch
+	blocked bool
+	retry   roce.Time // when to flush a blocked batch, room or not
+}
+
+// New returns a loop with no sockets.
+func New(o Options) (*Loop, error) {
+	p, err := newPoller(o.KeepProcessor)
+	if err != nil {
+		return nil, err
+	}
+	l := &Loop{
+		poller:   p,
+		room:     &unix.PollFd{Fd: -1, Events: unix.POLLOUT},
+		receiver: underlay.NewReceiver(o.ReceiveTrains),
+		sender:   underlay.NewSender(o.BatchTrains),
+		batch:    roce.NewBatch(o.BatchBytes, o.BatchTrains),
+	}
+	l.arrange()
+	return l, nil
+}
+
+// Close frees the loop, but not its endpoints or watched descriptors.
+func (l *Loop) Close() { l.poller.close() }
+
+// Attach replaces the endpoints. The loop sends through any of them, and
+// receives from the sockets that they hold for one worker. Call it again after
+// an endpoint joins or leaves a group, or closes.
+func (l *Loop) Attach(endpoints underlay.Table, worker int) {
+	l.endpoints, l.sockets = endpoints, nil
+	for _, e := range endpoints {
+		if e != nil {
+			l.sockets = append(l.sockets, e.Sockets(worker)...)
+		}
+	}
+	l.room.Fd = -1
+	l.arrange()
+}
+
+// arrange hands the poller every descriptor, and takes new views of them.
+func (l *Loop) arrange() {
+	fds := slices.Concat([]unix.PollFd{*l.room}, l.watched)
+	for _, s := range l.sockets {
+		fds = append(fds, unix.PollFd{Fd: int32(s.Fd()), Events: unix.POLLIN})
+	}
+	fds = l.poller.watch(fds)
+	n := 1 + len(l.watched)
+	l.room, l.watched, l.inputs = &fds[0], fds[1:n:n], fds[n:]
+}
+
+// A Watch names a further descriptor that a loop waits on.
+type Watch int
+
+// Watch makes input on fd end a wait. A negative fd never has any.
+func (l *Loop) Watch(fd int) Watch {
+	l.watched = append(l.watched, unix.PollFd{Fd: int32(fd), Events: unix.POLLIN})
+	l.arrange()
+	return Watch(len(l.watched) - 1)
+}
+
+// Ready reports whether the last wait found input, or an error, on a descriptor.
+func (l *Loop) Ready(w Watch) bool { return l.watched[w].Revents != 0 }
+
+// Expect makes a descriptor ready until the next wait, for a caller who has
+// just done something that is likely to cause input.
+func (l *Loop) Expect(w Watch) { l.watched[w].Revents |= unix.POLLIN }
+
+// Forget stops waiting on a descriptor, such as one that has failed for good.
+func (l *Loop) Forget(w Watch) { l.watched[w].Fd = -1 }
+
+// Wait sleeps until there is input, a blocked batch has room, or Wake is called,
+// but no longer than d. A signal may end it early.
+func (l *Loop) Wait(d time.Duration) {
+	l.poller.wait(d)
+	l.unread = 0
+}
+
+// Wake ends the current or the next wait. Any goroutine may call it. It reports
+// false if the loop is closed.
+func (l *Loop) Wake() bool { return l.poller.wake() }
+
+// Receive returns trains from the next socket on which the last wait found
+// input, or none once each has been read. They are valid until the next call.
+func (l *Loop) Receive() []roce.Train {
+	for l.unread < len(l.inputs) {
+		i := l.unread
+		l.unread++
+		if l.inputs[i].Revents != 0 {
+			if trains := l.receiver.Receive(l.sockets[i]); len(trains) > 0 {
+				return trains
+			}
+		}
+	}
+	return nil
+}
+
+// Batch returns the batch that Flush sends.
+func (l *Loop) Batch() *roce.Batch { return l.batch }
+
+// Flush sends as much of the batch as the kernel has room for.
+func (l *Loop) Flush(now roce.Time) underlay.Result {
+	result := l.sender.Send(now, l.batch, l.endpoints)
+	l.blocked, l.room.Fd = result.Blocked, -1
+	if result.Blocked {
+		l.room.Fd, l.retry = int32(result.Fd), result.Retry
+	}
+	return result
+}
+
+// Blocked reports whether the last flush left trains in the batch. The caller
+// should then add none, so that its own queues feel the back-pressure.
+func (l *Loop) Blocked() bool { return l.blocked }
+
+// NextTurn returns when to stop waiting, for a caller whose next work is due at
+// deadline. A blocked caller cannot send what is due, and must not spin on it.
+func (l *Loop) NextTurn(now, deadline roce.Time) roce.Time {
+	if l.Blocked() {
+		return min(l.retry, max(deadline, now.Add(blockedTick)))
+	}
+	return deadline
+}

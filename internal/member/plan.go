@@ -1,0 +1,65 @@
+package member
+
+import (
+	"net/netip"
+	"slices"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/hostnet"
+)
+
+// A Plan is whom an interface speaks to, and from where.
+type Plan struct {
+	Peers []netip.Addr // in the order listed, each once
+	hostnet.Choice
+}
+
+// PlanFor returns the plan for an interface, given its peers' names.
+func PlanFor(local *hostnet.Snapshot, settings *config.Interface, names Directory) Plan {
+	needs := hostnet.Needs{Interface: settings.Name, Bind: Binds(settings), Group: settings.Group}
+	seen := make(map[netip.Addr]bool)
+	for _, p := range settings.Peers {
+		addresses := []netip.Addr{p.Addr}
+		if p.Name != "" {
+			addresses = oneVersion(local, needs.Bind, names[p.Name].Addresses)
+		}
+		for _, a := range addresses {
+			if !seen[a] {
+				seen[a] = true
+				needs.Peers = append(needs.Peers, a)
+			}
+		}
+	}
+	return Plan{Peers: needs.Peers, Choice: local.Choose(needs)}
+}
+
+// oneVersion keeps a host with addresses of both IP versions from counting as
+// two. It takes the IPv4 ones, unless only IPv6 could reach the host.
+func oneVersion(local *hostnet.Snapshot, binds []hostnet.Bind, addresses []netip.Addr) []netip.Addr {
+	if !slices.ContainsFunc(addresses, netip.Addr.Is4) || !slices.ContainsFunc(addresses, netip.Addr.Is6) {
+		return addresses
+	}
+	use4 := local.SpeaksIPv4(binds, addresses)
+	return slices.DeleteFunc(slices.Clone(addresses), func(a netip.Addr) bool { return a.Is4() != use4 })
+}
+
+// Binds returns an interface's binds in the terms of package hostnet.
+func Binds(settings *config.Interface) (binds []hostnet.Bind) {
+	for _, b := range settings.Bind {
+		binds = append(binds, hostnet.Bind(b))
+	}
+	return binds
+}
+
+// Names returns the names among the interfaces' peers, sorted, each once.
+func Names(interfaces []config.Interface) (names []string) {
+	for _, i := range interfaces {
+		for _, p := range i.Peers {
+			if p.Name != "" {
+				names = append(names, p.Name)
+			}
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
