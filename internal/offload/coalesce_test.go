@@ -1,0 +1,174 @@
+package offload
+
+import (
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/gopacket/gopacket/layers"
+)
+
+func coalesce(udp bool, in []piece) (out []piece) {
+	c := &Coalescer{UDP: udp}
+	for len(in) > 0 {
+		c.Start(in[0].data, in[0].work)
+		for in = in[1:]; len(in) > 0 && c.Add(in[0].data, in[0].work); {
+			in = in[1:]
+		}
+		b, w := c.Finish()
+		out = append(out, piece{slices.Clone(b), w})
+	}
+	return out
+}
+
+func TestCoalescingUndoesCutting(t *testing.T) {
+	forSamples(t, func(r *rand.Rand, s sample) {
+		in := ordinary(s.segments()...)
+		for i := range in {
+			if r.IntN(4) == 0 {
+				s.makePartial(in[i].data)
+				in[i].work = Checksum
+			}
+		}
+		out := coalesce(true, in)
+		if want := (s.count() + MaxSegments - 1) / MaxSegments; len(out) != want {
+			t.Fatalf("%d segments became %d packets, want %d", s.count(), len(out), want)
+		}
+		if len(in) > 1 && len(out) == 1 {
+			wantPackets(t, [][]byte{out[0].data}, [][]byte{s.super()})
+		}
+		wantPackets(t, onTheWire(t, out...), s.segments())
+	})
+}
+
+// Whatever is done to the segments, the wire beyond us sees just what we were given.
+func TestCoalescingChangesNothing(t *testing.T) {
+	forSamples(t, func(r *rand.Rand, s sample) {
+		in := slices.Concat(s.segments(), randomSample(r).segments())
+		for range 5 {
+			i, j := r.IntN(len(in)), r.IntN(len(in))
+			switch r.IntN(4) {
+			case 0:
+				in[i], in[j] = in[j], in[i]
+			case 1:
+				in = slices.Insert(in, i, slices.Clone(in[i]))
+			case 2:
+				in[i][r.IntN(len(in[i]))] ^= 1 << r.IntN(8)
+			case 3:
+				in[i][r.IntN(min(len(in[i]), 80))] ^= 1 << r.IntN(8)
+			}
+		}
+		wantPackets(t, onTheWire(t, coalesce(true, ordinary(in...))...), in)
+	})
+}
+
+func TestAnyDifferenceInTheHeadersEndsARun(t *testing.T) {
+	type (
+		v4  = *layers.IPv4
+		v6  = *layers.IPv6
+		tcp = *layers.TCP
+		udp = *layers.UDP
+	)
+	for name, change := range map[string]func(v4, v6, tcp, udp){
+		"ECN mark":        func(a v4, b v6, _ tcp, _ udp) { a.TOS, b.TrafficClass = 3, 3 },
+		"hop limit":       func(a v4, b v6, _ tcp, _ udp) { a.TTL, b.HopLimit = 1, 1 },
+		"ID, flow label":  func(a v4, b v6, _ tcp, _ udp) { a.Id, b.FlowLabel = 9, 9 },
+		"DF":              func(a v4, _ v6, _ tcp, _ udp) { a.Flags = 0 },
+		"destination":     func(a v4, b v6, _ tcp, _ udp) { a.DstIP[3], b.DstIP[15] = 9, 9 },
+		"port":            func(_ v4, _ v6, a tcp, b udp) { a.DstPort, b.DstPort = 9, 9 },
+		"sequence":        func(_ v4, _ v6, a tcp, _ udp) { a.Seq++ },
+		"acknowledgement": func(_ v4, _ v6, a tcp, _ udp) { a.Ack++ },
+		"window":          func(_ v4, _ v6, a tcp, _ udp) { a.Window++ },
+		"timestamp":       func(_ v4, _ v6, a tcp, _ udp) { a.Options[0].OptionData[7]++ },
+		"CWR":             func(_ v4, _ v6, a tcp, _ udp) { a.CWR = true },
+		"ECE":             func(_ v4, _ v6, a tcp, _ udp) { a.ECE = true },
+		"RST":             func(_ v4, _ v6, a tcp, _ udp) { a.RST = true },
+		"urgent pointer":  func(_ v4, _ v6, a tcp, _ udp) { a.Urgent++ },
+	} {
+		eachKind(func(s sample) {
+			changed := s
+			changed.changeHeaders = change
+			second := changed.span(1, 2)
+			joined := len(coalesce(true, ordinary(s.span(0, 1), second))) == 1
+			if want := slices.Equal(second, s.span(1, 2)); joined != want {
+				t.Errorf("%s (IPv6 %v, UDP %v): joined is %v", name, s.ipv6, s.udp, joined)
+			}
+		})
+	}
+}
+
+func TestUDPIsJoinedOnlyIfAllowedAndChecksummed(t *testing.T) {
+	s := plain(false, true)
+	in := ordinary(s.segments()...)
+	if out := coalesce(false, in); len(out) != len(in) {
+		t.Error("joined UDP unasked")
+	}
+	// Zero is also this datagram's true sum, so only the rule keeps it out.
+	s.segment, s.payload = 2, make([]byte, 4)
+	copy(s.payload, s.span(0, 1)[s.field():][:2])
+	in = ordinary(s.segments()...)
+	clear(in[0].data[s.field():][:2])
+	if out := coalesce(true, in); len(out) != len(in) {
+		t.Error("joined UDP that has no checksum")
+	}
+}
+
+func TestARunEndsBeforeItsLengthOverflows(t *testing.T) {
+	eachKind(func(s sample) {
+		s.segment, s.payload = 9000, make([]byte, 90_000)
+		out := coalesce(true, ordinary(s.segments()...))
+		if len(out) != 2 {
+			t.Fatalf("%d packets, want 2", len(out))
+		}
+		wantPackets(t, onTheWire(t, out...), s.segments())
+	})
+}
+
+func TestNothingAllocates(t *testing.T) {
+	s := plain(false, false)
+	super, buffer, c := s.super(), make([]byte, 4*200), new(Coalescer)
+	var joined []byte
+	allocations := testing.AllocsPerRun(10, func() {
+		p, _ := Accept(super, Work(s.segment))
+		v := p.Virtio()
+		_, _ = v.Work(super)
+		for i, cutter := 0, p.Segment(); cutter.More(); i++ {
+			b := buffer[200*i:][:cutter.Len()]
+			if w := cutter.Next(b); i == 0 {
+				c.Start(b, w)
+			} else {
+				c.Add(b, w)
+			}
+		}
+		joined, _ = c.Finish()
+	})
+	if allocations != 0 || !slices.Equal(joined, super) {
+		t.Errorf("%v allocations to make %x", allocations, joined)
+	}
+}
+
+func FuzzCoalesce(f *testing.F) {
+	eachKind(func(s sample) { f.Add(s.span(0, 1), s.span(1, 2), s.span(2, 3), true) })
+	f.Fuzz(func(t *testing.T, a, b, c []byte, repair bool) {
+		in := [][]byte{slices.Clone(a), slices.Clone(b), slices.Clone(c)}
+		for _, packet := range in {
+			// Otherwise nearly every change would be stopped by the checksum.
+			if p, err := Parse(packet, Checksum); err == nil && repair {
+				be.PutUint16(packet[p.field():], p.pseudo())
+				p.Complete()
+			}
+		}
+		out := onTheWire(t, coalesce(true, ordinary(in...))...)
+		for _, packet := range slices.Concat(in, out) {
+			// A sum of zero has two spellings, and TCP and IPv4 take either.
+			if p, err := Parse(packet, Checksum); err == nil {
+				for at, applies := range map[int]bool{p.field(): !p.IsUDP(), ipv4Checksum: p.isIPv4()} {
+					if applies && be.Uint16(packet[at:]) == 0xffff {
+						be.PutUint16(packet[at:], 0)
+					}
+				}
+			}
+		}
+		wantPackets(t, out, in)
+	})
+}

@@ -1,0 +1,80 @@
+package offload
+
+// A Cutter takes a super-packet apart at the boundaries of its segments:
+//
+//	for c := p.Segment(); c.More(); {
+//		piece := buffer[:c.Len()]
+//		work := c.Next(piece)
+//	}
+//
+// It only reads the super-packet.
+type Cutter struct {
+	whole    Packet
+	next     int // the first segment of the next piece
+	total    int
+	step     int // segments in a piece
+	complete bool
+}
+
+// Segment cuts p into ordinary packets.
+func (p *Packet) Segment() Cutter {
+	return Cutter{whole: *p, total: p.Segments(), step: 1, complete: true}
+}
+
+// Split cuts p into super-packets that [Accept] takes, each of at most so many
+// bytes. A piece is never less than one segment, even if that is longer.
+func (p *Packet) Split(bytes int) Cutter {
+	step := (bytes - p.payload) / p.segment
+	if len(p.data) <= bytes {
+		step = MaxSegments
+	}
+	return Cutter{whole: *p, total: p.Segments(), step: min(max(step, 1), MaxSegments)}
+}
+
+// More reports whether a piece is left.
+func (c *Cutter) More() bool { return c.next < c.total }
+
+// Len returns the length of the next piece.
+func (c *Cutter) Len() int { return c.whole.payload + len(c.payload()) }
+
+func (c *Cutter) payload() []byte {
+	rest := c.whole.data[c.whole.payload+c.next*c.whole.segment:]
+	return rest[:min(len(rest), c.step*c.whole.segment)]
+}
+
+// Next writes a piece to the first [Cutter.Len] bytes of b, and returns the work
+// that is left on it.
+func (c *Cutter) Next(b []byte) Work {
+	whole, first := &c.whole, c.next
+	piece := *whole
+	piece.data = b[:c.Len()]
+	copy(b, whole.data[:whole.payload])
+	copy(b[whole.payload:], c.payload())
+	c.next += c.step
+
+	piece.resize(len(whole.data))
+	if piece.isIPv4() {
+		setIPv4(b, ipv4ID, be.Uint16(b[ipv4ID:])+uint16(first))
+	}
+	if tcp := b[piece.transport:]; !piece.IsUDP() {
+		be.PutUint32(tcp[tcpSequence:], be.Uint32(tcp[tcpSequence:])+uint32(first*whole.segment))
+		if first > 0 {
+			tcp[tcpFlags] &^= flagCWR // RFC 3168, section 6.1.2: it is said once
+		}
+		if c.More() {
+			tcp[tcpFlags] &^= lastOnly
+		}
+	}
+	if c.complete {
+		piece.Complete()
+		return None
+	}
+	return piece.work()
+}
+
+func (p *Packet) work() Work {
+	if p.payloadLen() <= p.segment {
+		return Checksum
+	}
+	return Work(p.segment)
+}
