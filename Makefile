@@ -69,7 +69,7 @@ interop: root build ## Test against Linux's IPoIB driver, tshark, Scapy and Prom
 	$(WITH_BINARY) scripts/go-test -tags interop -timeout 20m ./interop/...
 
 bench: root build ## Compare with wireguard-go, VXLAN and the bare link; BENCHFLAGS=-h for choices (root)
-	@scripts/need $(LAB_PACKAGES) iperf3
+	@scripts/need $(LAB_PACKAGES) iperf3 redis-server redis-tools
 	$(GO) run -buildvcs=false ./bench -ipoibd bin/ipoibd -tools $(TOOLS) $(BENCH_PRESET) $(BENCHFLAGS)
 
 bench-release: BENCH_PRESET = -contenders ipoibd,baseline -baseline release

@@ -9,18 +9,20 @@ import (
 
 func speedScenarios() []scenario {
 	return []scenario{
+		forwarded(),
 		oneStream(),
-		throughput("tcp-9000", "One TCP stream, link MTU 9000", timesWireguard(2), lab.Link{MTU: 9000}),
+		throughput("tcp-9000", "One TCP stream, link MTU 9000", timesWireguard(3), lab.Link{MTU: 9000}),
 		throughput("tcp-streams", "Eight TCP streams", timesWireguard(2), lab.Link{}, "--parallel", "8"),
 		throughput("tcp-both", "TCP in both directions at once", timesWireguard(2), lab.Link{}, "--bidir"),
 		throughput("tcp-no-offload", "One TCP stream, offloads off", []target{{versus: wireguard}}, lab.Link{NoOffloads: true}),
 		roundTrip(),
+		redis(),
 		smallPackets(),
 	}
 }
 
-func timesWireguard(n float64) []target { return []target{{atLeast: n, versus: wireguard}} }
-func halfOfWireguard() []target         { return []target{{atMost: 0.5, versus: wireguard}} }
+func timesWireguard(n float64) []target    { return []target{{atLeast: n, versus: wireguard}} }
+func atMostOfWireguard(n float64) []target { return []target{{atMost: n, versus: wireguard}} }
 
 func throughput(name, title string, targets []target, link lab.Link, args ...string) scenario {
 	return scenario{
@@ -54,8 +56,8 @@ func oneStream() scenario {
 		name: "tcp-1500",
 		rows: []row{
 			{name: "tcp-1500", title: "One TCP stream, link MTU 1500", unit: "Gbit/s", charted: true,
-				targets: append(timesWireguard(3), target{versus: vxlan})},
-			{name: "cpu-tunnel", title: "CPU of both daemons", unit: "s/GiB", targets: halfOfWireguard()},
+				targets: append(timesWireguard(5), target{versus: vxlan})},
+			{name: "cpu-tunnel", title: "CPU of both daemons", unit: "s/GiB", targets: atMostOfWireguard(0.5)},
 			{name: "cpu-machine", title: "CPU of the whole machine, iperf3 included", unit: "s/GiB", targets: []target{{versus: wireguard}}},
 			memoryRow("tcp-1500"),
 		},
@@ -81,7 +83,7 @@ var meanRoundTrip = regexp.MustCompile(`rtt min/avg/max/mdev = [\d.]+/([\d.]+)/`
 func roundTrip() scenario {
 	return scenario{
 		name: "ping",
-		rows: []row{{name: "ping", title: "Mean round trip of ping -f -c 3000", unit: "µs", targets: halfOfWireguard(), charted: true}},
+		rows: []row{{name: "ping", title: "Mean round trip of ping -f -c 3000", unit: "µs", targets: atMostOfWireguard(0.3), charted: true}},
 		run: func(t *trial) {
 			a, b := lab.Pair(t, lab.Link{})
 			out := a.Run("ping", "-n", "-q", "-f", "-c", "3000", t.connect(b, a).address(b).String())

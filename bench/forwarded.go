@@ -1,0 +1,47 @@
+package main
+
+import (
+	"fmt"
+	"net/netip"
+
+	"ipoibd/internal/lab"
+)
+
+// forwarded is traffic that only passes through the hosts, in packets of the
+// containers' size however large the tunnel's MTU is.
+func forwarded() scenario {
+	const name = "tcp-forwarded"
+	return scenario{
+		name: name,
+		rows: []row{
+			{name: name, title: "One TCP stream between containers at MTU 1500", unit: "Gbit/s", charted: true,
+				targets: append(timesWireguard(3), target{versus: vxlan}, target{versus: ipoibd, onRow: "tcp-1500"})},
+			memoryRow(name),
+		},
+		run: func(t *trial) {
+			a, b := lab.Pair(t, lab.Link{})
+			n := t.connect(b, a)
+			from, to := t.containerBehind(n, a, b), t.containerBehind(n, b, a)
+			t.record(name, t.iperf(from, to, to.IPv4).wait().Rate/1e9)
+			t.recordMemory(name, n.processes)
+		},
+	}
+}
+
+// containerBehind gives h a container, to which another host has a route through n.
+func (t *trial) containerBehind(n *network, h, other *lab.Host) *lab.Host {
+	subnet := netip.MustParsePrefix(fmt.Sprintf("203.0.113.%d/30", 4*h.IPv4.As4()[3]))
+	gateway := subnet.Addr().Next()
+	c := lab.NewHost(t, "container of "+h.Name)
+	c.IPv4 = gateway.Next()
+	lab.Cable(h, "veth0", c, "eth0", lab.Link{})
+	h.IP("address add %s/30 dev veth0", gateway)
+	h.Sysctl("net.ipv4.ip_forward", "1")
+	c.IP("address add %s/30 dev eth0", c.IPv4)
+	c.IP("route add default via %s", gateway)
+	other.IP("route add %s via %s", subnet, n.address(h))
+	if t.contender.name == wireguard {
+		allowThroughWireguard(t, other, h, subnet)
+	}
+	return c
+}
