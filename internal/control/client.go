@@ -1,7 +1,6 @@
 package control
 
 import (
-	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -62,7 +62,7 @@ func QueryAll(ctx context.Context) ([]ipoib.Status, error) {
 				all = append(all, status)
 			case errors.Is(err, unix.EAGAIN):
 				busy = append(busy, name)
-			case errors.Is(err, unix.ECONNREFUSED): // it has just exited
+			case errors.Is(err, unix.ECONNREFUSED): // it has just exited, or never listened
 			case errors.Is(failure, ErrNoDaemon):
 				failure = err
 			}
@@ -83,25 +83,16 @@ func firstInterface(s ipoib.Status) string {
 	return s.Interfaces[0].Name
 }
 
-// listeners returns the names that claim to be a daemon's.
+var socketName = regexp.MustCompile(namePrefix + `\w+`)
+
+// listeners returns the names that claim to be a daemon's. Connecting tells
+// which of them listen. The table is searched and not parsed: any user can put a
+// newline in a socket's name, and procfs.NetUNIX then refuses the whole table.
 func listeners() ([]string, error) {
-	table, err := os.Open("/proc/thread-self/net/unix")
-	if err != nil {
-		return nil, err
-	}
-	defer table.Close()
-	var names []string
-	lines := bufio.NewScanner(table)
-	for lines.Scan() {
-		// Num RefCount Protocol Flags Type St Inode Path
-		const listening, stream = "00010000", "0001"
-		f := strings.Fields(lines.Text())
-		if len(f) == 8 && f[3] == listening && f[4] == stream && strings.HasPrefix(f[7], namePrefix) {
-			names = append(names, f[7])
-		}
-	}
+	table, err := os.ReadFile("/proc/thread-self/net/unix")
+	names := socketName.FindAllString(string(table), -1)
 	slices.Sort(names)
-	return slices.Compact(names), lines.Err()
+	return slices.Compact(names), err
 }
 
 func ask(ctx context.Context, name string) (ipoib.Status, error) {

@@ -117,6 +117,25 @@ func TestSquatterIsNotBelievedAndStopsNothing(t *testing.T) {
 	wantAnswer(t, h, root, "status of ib1")
 }
 
+func TestOtherSocketsDoNotHideTheDaemon(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	for _, name := range []string{"@two\nlines", namePrefix + "datagrams", "@x " + namePrefix + "elsewhere"} {
+		err := as(h, stranger, func() error {
+			socket, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: name})
+			if err == nil {
+				t.Cleanup(func() { _ = socket.Close() })
+			}
+			return err
+		})
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	wantAnswer(t, h, root, ErrNoDaemon.Error())
+	serve(t, h, root, statusOf("ib0"))
+	wantAnswer(t, h, root, "status of ib0")
+}
+
 func TestTwoDaemonsInOneNamespace(t *testing.T) {
 	h := lab.NewHost(t, "h")
 	serve(t, h, root, statusOf("ib1"))
@@ -163,7 +182,7 @@ func TestClientsThatNeverReadAreBoundedAndDoNotDelayClose(t *testing.T) {
 	}
 	lab.Eventually(t, 10*time.Second, func() error {
 		if calls.Load() < maxReplies {
-			return errors.New("the slots are not all in use")
+			return errors.New("the places are not all in use")
 		}
 		return nil
 	})

@@ -46,7 +46,7 @@ func (s *server) Close() error {
 }
 
 func (s *server) accept(ctx context.Context) {
-	slots := make(chan struct{}, maxReplies)
+	places := make(chan struct{}, maxReplies)
 	for ctx.Err() == nil {
 		conn, err := s.listener.AcceptUnix()
 		if err != nil {
@@ -55,17 +55,17 @@ func (s *server) accept(ctx context.Context) {
 			continue
 		}
 		if uid, err := peerUID(conn); err != nil || (uid != root && uid != s.user) {
-			// This fits an empty socket buffer, so a stranger holds no slot.
+			// This fits an empty socket buffer, so a stranger holds no place.
 			send(ctx, conn, reply{Error: "permission denied: only root and the daemon's user may ask; run this with sudo"})
 			continue
 		}
-		if slots <- struct{}{}; ctx.Err() != nil {
+		if places <- struct{}{}; ctx.Err() != nil {
 			_ = conn.Close()
 			return
 		}
 		s.running.Go(func() {
 			send(ctx, conn, s.snapshot())
-			<-slots
+			<-places
 		})
 	}
 }
