@@ -2,15 +2,14 @@ package lab
 
 import (
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 )
 
@@ -185,16 +184,14 @@ func (p *Process) Kill() {
 // Memory returns the process's resident bytes, now and at their peak.
 func (p *Process) Memory() (now, peak int) {
 	p.host.t.Helper()
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
+	proc, err := procfs.NewProc(p.PID())
 	must(p.host.t, err, "reading memory use")
-	field := func(name string) int {
-		_, rest, _ := strings.Cut(string(status), name+":")
-		value, _, _ := strings.Cut(rest, "kB")
-		kib, err := strconv.Atoi(strings.TrimSpace(value))
-		must(p.host.t, err, "reading "+name)
-		return kib << 10
+	status, err := proc.NewStatus()
+	must(p.host.t, err, "reading memory use")
+	if status.VmRSS == 0 {
+		p.host.t.Fatalf("%v has ended, so it has no memory to measure", p)
 	}
-	return field("VmRSS"), field("VmHWM")
+	return int(status.VmRSS), int(status.VmHWM)
 }
 
 // CPU returns the processor time that the process has used, in all its threads.
