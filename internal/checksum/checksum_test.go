@@ -41,8 +41,16 @@ const maxInput = 290 << 10
 
 func BenchmarkSum(b *testing.B) {
 	data := make([]byte, 65520)
-	b.SetBytes(int64(len(data)))
-	for b.Loop() {
-		Sum(data, 0)
-	}
+	b.Run("fastest", func(b *testing.B) {
+		b.SetBytes(int64(len(data)))
+		for b.Loop() {
+			Sum(data, 0)
+		}
+	})
+	b.Run("portable", func(b *testing.B) {
+		b.SetBytes(int64(len(data)))
+		for b.Loop() {
+			finish(0, data, 0)
+		}
+	})
 }
