@@ -40,20 +40,19 @@ var (
 	lostLines   = newFamily("log_lost_lines_total", "Log lines that stderr did not take.")
 )
 
-type collector struct{ source Source }
+// A collector has all the samples of one snapshot, but for those of peers.
+type collector struct {
+	status  *ipoib.Status
+	version string
+}
 
 // Describe names nothing, which makes the collector an unchecked one. The
 // registry still refuses a scrape whose samples are inconsistent.
 func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(samples chan<- prometheus.Metric) {
-	status, err := c.source.Status()
-	if err != nil {
-		samples <- prometheus.NewInvalidMetric(buildInfo.desc, err)
-		return
-	}
-	s := scrape(samples)
-	s.put(buildInfo, 1, c.source.Version, runtime.Version())
+	s, status := scrape(samples), c.status
+	s.put(buildInfo, 1, c.version, runtime.Version())
 	s.put(workers, float64(status.Workers))
 	s.put(bufferBytes, float64(status.BufferBytes))
 	s.put(lostLines, float64(logging.Lost()))
@@ -73,11 +72,15 @@ var (
 // stateIDs are InfiniBand's numbers for the states of a port.
 var stateIDs = map[ipoib.PortState]float64{ipoib.StateDown: 1, ipoib.StateInit: 2, ipoib.StateActive: 4}
 
-func (s scrape) link(link *ipoib.InterfaceStatus) {
-	device := link.Name
-	if !utf8.ValidString(device) { // Linux allows that in a name, but Prometheus not in a label.
-		device = strconv.Quote(device)
+func deviceLabel(link *ipoib.InterfaceStatus) string {
+	if !utf8.ValidString(link.Name) { // Linux allows that in a name, but Prometheus not in a label.
+		return strconv.Quote(link.Name)
 	}
+	return link.Name
+}
+
+func (s scrape) link(link *ipoib.InterfaceStatus) {
+	device := deviceLabel(link)
 	s.put(stateID, stateIDs[link.State], device)
 	s.put(linkMTU, float64(link.MTU), device)
 	s.put(neighbors, float64(len(link.Neighbors)), device)
@@ -89,5 +92,4 @@ func (s scrape) link(link *ipoib.InterfaceStatus) {
 		s.put(c.family, float64(c.read(&link.Counters)), device)
 	}
 	s.cm(device, &link.Counters.CM)
-	s.peers(device, link.Peers)
 }

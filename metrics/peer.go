@@ -1,25 +1,36 @@
 package metrics
 
 import (
-	"net/netip"
+	"runtime"
+	"slices"
+
+	dto "github.com/prometheus/client_model/go"
+	"github.com/prometheus/common/expfmt"
 
 	"ipoibd/ipoib"
 	"ipoibd/rc"
 )
 
-var (
-	peerUp          = newPeerFamily("up", "1 if the peer was heard from in the last 15 seconds.")
-	peerListed      = newPeerFamily("listed", "1 if the configuration names the peer.")
-	peerConnections = newPeerFamily("connections", "Established connections to the peer.")
-	peerMTU         = newPeerFamily("mtu_bytes", "Largest IP packet that the peer can be sent.")
-	peerPathMTU     = newPeerFamily("path_mtu_bytes", "Largest payload of one RoCEv2 packet to the peer.")
-	peerRTT         = newPeerFamily("rtt_seconds", "Longest smoothed round trip of a connection to the peer; 0 until measured.")
-	peerRate        = newPeerFamily("rate_limit_bytes_per_second", "Lowest rate limit on a connection to the peer; 0 if none is limited.")
-	peerQueued      = newPeerFamily("queued_bytes", "Bytes that wait to be sent to the peer.")
-)
-
-func newPeerFamily(name, help string) family {
-	return newFamily("peer_"+name, help, "device", "peer")
+var peerFamilies = []struct {
+	name, help string
+	read       func(*peerSummary) float64
+}{
+	{"up", "1 if the peer was heard from in the last 15 seconds.",
+		func(p *peerSummary) float64 { return truth(p.best.Up) }},
+	{"listed", "1 if the configuration names the peer.",
+		func(p *peerSummary) float64 { return truth(p.listed) }},
+	{"connections", "Established connections to the peer.",
+		func(p *peerSummary) float64 { return float64(p.connections) }},
+	{"mtu_bytes", "Largest IP packet that the peer can be sent.",
+		func(p *peerSummary) float64 { return float64(p.best.MTU) }},
+	{"path_mtu_bytes", "Largest payload of one RoCEv2 packet to the peer.",
+		func(p *peerSummary) float64 { return float64(p.best.PathMTU) }},
+	{"rtt_seconds", "Longest smoothed round trip of a connection to the peer; 0 until measured.",
+		func(p *peerSummary) float64 { return p.rtt }},
+	{"rate_limit_bytes_per_second", "Lowest rate limit on a connection to the peer; 0 if none is limited.",
+		func(p *peerSummary) float64 { return float64(p.rate) / 8 }},
+	{"queued_bytes", "Bytes that wait to be sent to the peer.",
+		func(p *peerSummary) float64 { return float64(p.queued) }},
 }
 
 // A peerSummary folds together all paths and connections to one remote address.
@@ -55,31 +66,71 @@ func liveliness(path *ipoib.PeerStatus) float64 {
 	return 2*truth(path.Up) + truth(len(path.Connections) > 0)
 }
 
-func (s scrape) peers(device string, paths []ipoib.PeerStatus) {
-	// A status has an entry for each local address that talks to a peer, and
-	// two samples with the same labels would fail the scrape.
-	summaries := map[netip.Addr]*peerSummary{}
-	for i := range paths {
-		path := &paths[i]
-		if !path.Listed && path.LinkAddr == "" && len(path.Connections) == 0 {
-			continue // A source that has not said who it is gets no series.
+// summarize has one entry for each peer. A status has one for each local
+// address that talks to it, but no two samples may have the same labels.
+func summarize(all []ipoib.PeerStatus) []peerSummary {
+	paths := make([]*ipoib.PeerStatus, 0, len(all))
+	for i := range all {
+		// A source that has not said who it is gets no series.
+		if path := &all[i]; path.Listed || path.LinkAddr != "" || len(path.Connections) > 0 {
+			paths = append(paths, path)
 		}
-		if summaries[path.Address] == nil {
-			summaries[path.Address] = &peerSummary{}
+	}
+	slices.SortStableFunc(paths, func(a, b *ipoib.PeerStatus) int { return a.Address.Compare(b.Address) })
+	summaries := make([]peerSummary, 0, len(paths))
+	for i, path := range paths {
+		if i == 0 || path.Address != paths[i-1].Address {
+			summaries = append(summaries, peerSummary{})
 		}
-		summaries[path.Address].add(path)
+		summaries[len(summaries)-1].add(path)
 	}
-	for address, p := range summaries {
-		peer := address.String()
-		s.put(peerUp, truth(p.best.Up), device, peer)
-		s.put(peerListed, truth(p.listed), device, peer)
-		s.put(peerConnections, float64(p.connections), device, peer)
-		s.put(peerMTU, float64(p.best.MTU), device, peer)
-		s.put(peerPathMTU, float64(p.best.PathMTU), device, peer)
-		s.put(peerRTT, p.rtt, device, peer)
-		s.put(peerRate, float64(p.rate)/8, device, peer)
-		s.put(peerQueued, float64(p.queued), device, peer)
+	return summaries
+}
+
+// A peerSample is a dto.Metric with all that it points to, in one allocation.
+type peerSample struct {
+	summary *peerSummary
+	metric  dto.Metric
+	labels  [2]*dto.LabelPair
+	peer    dto.LabelPair
+	address string
+	gauge   dto.Gauge
+	value   float64
+}
+
+// encodePeers goes round the registry, which makes a kilobyte of garbage for
+// each sample. One set of samples serves every family in turn.
+func encodePeers(out expfmt.Encoder, links []ipoib.InterfaceStatus) error {
+	var (
+		samples []*peerSample
+		family  = dto.MetricFamily{Type: dto.MetricType_GAUGE.Enum()}
+		peer    = new("peer")
+	)
+	for i := range links {
+		device := &dto.LabelPair{Name: new("device"), Value: new(deviceLabel(&links[i]))}
+		summaries := summarize(links[i].Peers)
+		for j := range summaries {
+			s := &peerSample{summary: &summaries[j], address: summaries[j].best.Address.String()}
+			s.peer.Name, s.peer.Value, s.gauge.Value = peer, &s.address, &s.value
+			s.labels = [2]*dto.LabelPair{device, &s.peer}
+			s.metric.Label, s.metric.Gauge = s.labels[:], &s.gauge
+			samples, family.Metric = append(samples, s), append(family.Metric, &s.metric)
+		}
 	}
+	if len(samples) == 0 {
+		return nil // A family may not be empty.
+	}
+	for _, f := range peerFamilies {
+		runtime.Gosched() // A worker may be waiting for this processor.
+		family.Name, family.Help = new("ipoibd_peer_"+f.name), &f.help
+		for _, s := range samples {
+			s.value = f.read(s.summary)
+		}
+		if err := out.Encode(&family); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func truth(b bool) float64 {

@@ -8,21 +8,20 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/collectors"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"golang.org/x/net/netutil"
+	"golang.org/x/time/rate"
 
 	"ipoibd/ipoib"
 )
 
 // The bounds on what clients can cost.
 const (
-	maxConnections = 64
-	maxInFlight    = 4 // for each path
-	maxHeaderBytes = 8 << 10
-	requestTimeout = 5 * time.Second
+	requestsPerSecond = 500
+	maxInFlight       = 4 // calls of Health
+	maxHeaderBytes    = 8 << 10
+	requestTimeout    = 5 * time.Second
 )
+
+const tooLate = "the daemon did not answer in time"
 
 // Source is what a [Server] reports on. Its functions are called concurrently.
 type Source struct {
@@ -48,8 +47,9 @@ func Listen(addr string, source Source) (*Server, error) {
 	s := &Server{
 		http: http.Server{
 			Handler:        handler(source),
+			ConnContext:    withClient,
 			MaxHeaderBytes: maxHeaderBytes,
-			ReadTimeout:    requestTimeout, // Also ends idle connections, which would hold a place.
+			ReadTimeout:    requestTimeout, // Also ends idle connections.
 			WriteTimeout:   2 * requestTimeout,
 			ErrorLog:       log.New(io.Discard, "", 0), // Clients must not be able to fill the log.
 		},
@@ -57,7 +57,7 @@ func Listen(addr string, source Source) (*Server, error) {
 	}
 	go func() {
 		defer close(s.stopped)
-		_ = s.http.Serve(netutil.LimitListener(listener, maxConnections))
+		_ = s.http.Serve(newListener(listener))
 	}()
 	return s, nil
 }
@@ -70,15 +70,8 @@ func (s *Server) Close() error {
 }
 
 func handler(source Source) http.Handler {
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(
-		collector{source},
-		collectors.NewGoCollector(),
-		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
-	)
 	mux := http.NewServeMux()
-	// A compressor costs a megabyte, and saves little on a page this small.
-	mux.Handle("GET /metrics", bounded(promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true})))
+	mux.Handle("GET /metrics", newExposition(source))
 	mux.Handle("GET /healthz", bounded(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		if err := source.Health(); err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
@@ -86,19 +79,33 @@ func handler(source Source) http.Handler {
 		}
 		fmt.Fprintln(w, "ok")
 	})))
-	return mux
+	pace := rate.NewLimiter(requestsPerSecond, maxConnections)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		end := excuse(r.Context())
+		err := pace.Wait(r.Context())
+		end()
+		if err != nil { // The client has hung up, or half so.
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		mux.ServeHTTP(w, r)
+	})
 }
 
 // bounded answers 503 if h takes too long. A call of h that hangs keeps its
-// place, so a stuck daemon does not gather a goroutine for each scrape.
+// place, so a stuck daemon does not gather a goroutine for each request.
 func bounded(h http.Handler) http.Handler {
 	places := make(chan struct{}, maxInFlight)
-	return http.TimeoutHandler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	timed := http.TimeoutHandler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		select {
 		case places <- struct{}{}:
 			defer func() { <-places }()
 			h.ServeHTTP(w, r)
 		case <-r.Context().Done():
 		}
-	}), requestTimeout, "the daemon did not answer in time\n")
+	}), requestTimeout, tooLate+"\n")
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		defer excuse(r.Context())()
+		timed.ServeHTTP(w, r)
+	})
 }
