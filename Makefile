@@ -41,7 +41,7 @@ demo: root build ## Link two namespaces and send traffic between them (root)
 # slow for it, marked !race, runs both ways. compat comes last, because it fails
 # in a checkout without history.
 test: root build ## Run the unit, simulator, end-to-end and compatibility tests (root)
-	@scripts/need $(LAB_PACKAGES) gcc libc6-dev git
+	@scripts/need $(LAB_PACKAGES) gcc libc6-dev
 	$(GO) mod download
 	CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $$($(GO) list ./... | grep -Ev '/(e2e|compat|internal/sim)$$')
 	scripts/go-test $(sort ./internal/sim/ $(dir $(shell grep -rlx --include='*_test.go' '//go:build !race' .)))
@@ -49,7 +49,7 @@ test: root build ## Run the unit, simulator, end-to-end and compatibility tests 
 	$(COMPAT)
 
 compat: root build ## Run only the tests against the releases, which need git history (root)
-	@scripts/need $(LAB_PACKAGES) git
+	@scripts/need $(LAB_PACKAGES)
 	$(COMPAT)
 
 lint: $(GOLANGCI) ## Run the static checks
