@@ -2,11 +2,12 @@ package cm
 
 import (
 	"ipoibd/internal/mad"
+	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
 func (e *Engine) receiveREQ(now roce.Time, p *peer, req *mad.REQ, maxMTU roce.PathMTU) error {
-	if req.LocalCommID == 0 || !validQPN(req.QPN) {
+	if req.LocalCommID == 0 || !qpn.IsUnicast(req.QPN) {
 		return ErrMalformed
 	}
 	c := p.byRemoteID(req.GUID, req.LocalCommID)
@@ -63,7 +64,7 @@ func (e *Engine) judgeREQ(p *peer, req *mad.REQ, theirs mad.Private, maxMTU roce
 		return mad.ReasonNoResources, nil
 	case req.PathMTU == 0 || req.PathMTU > maxMTU:
 		return mad.ReasonPathMTU, nil
-	case theirs.ReceiveMTU < minReceiveMTU || !validQPN(theirs.QPN):
+	case theirs.ReceiveMTU < minReceiveMTU || !qpn.IsUnicast(theirs.QPN):
 		return mad.ReasonConsumer, nil
 	case lane >= e.config.Lanes:
 		return mad.ReasonUnsupported, nil
@@ -108,12 +109,10 @@ func (e *Engine) rejectREQ(p *peer, req *mad.REQ, reason mad.Reason, ari ...byte
 // stale reports whether a new REQ or REP names the QP of a connection that is
 // still open. A plain peer has then forgotten that connection, so it is closed.
 // Between ipoibds only a confirmed connection may disturb another.
-func (e *Engine) stale(now roce.Time, p *peer, guid mad.GUID, qpn roce.QPN) bool {
-	old := p.find(func(c *conn) bool { return c.open() && c.remoteGUID == guid && c.RemoteQPN == qpn })
+func (e *Engine) stale(now roce.Time, p *peer, guid mad.GUID, remote roce.QPN) bool {
+	old := p.find(func(c *conn) bool { return c.open() && c.remoteGUID == guid && c.RemoteQPN == remote })
 	if old != nil && !old.Extended {
 		e.close(now, old, errStale)
 	}
 	return old != nil
 }
-
-func validQPN(qpn roce.QPN) bool { return qpn > roce.QP1 && qpn != roce.MulticastQPN }

@@ -3,6 +3,7 @@ package cm
 import (
 	"time"
 
+	"ipoibd/internal/limit"
 	"ipoibd/internal/mad"
 	"ipoibd/roce"
 )
@@ -21,8 +22,11 @@ type Config struct {
 	// Class goes into each REQ, for peers that mark their packets with it.
 	Class roce.TrafficClass
 	// QPNPrefix becomes the top six bits of every connection's QPN, to keep
-	// links apart. The low four bits are the lane.
+	// links apart. The low four bits are the lane, unless Workers is above 1.
 	QPNPrefix uint8
+	// Workers spreads connections over so many workers, by the low four bits of
+	// their QPNs: each peer's lanes count up from where the peer's turn falls.
+	Workers int
 	// Instance must be random, and new at each start.
 	Instance uint32
 	// Window is how many bytes a connection can take in flight.
@@ -89,6 +93,6 @@ const (
 
 // Bounds on the messages that belong to no connection: fresh REQs and strays.
 var (
-	peerRate  = rate{perSecond: 1000, burst: 2000}
-	totalRate = rate{perSecond: 20000, burst: 40000}
+	peerRate  = limit.Rate{PerSecond: 1000, Burst: 2000}
+	totalRate = limit.Rate{PerSecond: 20000, Burst: 40000}
 )

@@ -84,7 +84,7 @@ func (c *conn) header() mad.Header {
 
 // newConn adds a connection with fresh numbers. It returns nil if no QPN is free.
 func (e *Engine) newConn(now roce.Time, p *peer, lane int) *conn {
-	qpn, ok := e.freeQPN(lane)
+	qpn, ok := e.freeQPN(p, lane)
 	if !ok {
 		return nil
 	}

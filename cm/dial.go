@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"ipoibd/internal/mad"
+	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
@@ -75,7 +76,7 @@ func (e *Engine) receiveREP(now roce.Time, c *conn, rep *mad.REP) error {
 		}
 		return nil
 	}
-	if rep.LocalCommID == 0 || !validQPN(rep.QPN) {
+	if rep.LocalCommID == 0 || !qpn.IsUnicast(rep.QPN) {
 		return ErrMalformed
 	}
 	theirs := mad.PrivateOf(rep)

@@ -2,6 +2,7 @@ package cm
 
 import (
 	"ipoibd/internal/mad"
+	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
@@ -14,7 +15,7 @@ import (
 // sends one, for a service that nobody has. The QPN then sits out a time-wait,
 // during which further calls do nothing.
 func (e *Engine) Disown(now roce.Time, id Peer, local roce.QPN) {
-	ours := uint8(local>>18) == e.config.QPNPrefix&0x3f && validQPN(local)
+	ours := qpn.HasPrefix(local, e.config.QPNPrefix) && qpn.IsUnicast(local)
 	if _, taken := e.byQPN[local]; taken || !ours || e.shutdown {
 		return
 	}
@@ -29,5 +30,5 @@ func (e *Engine) Disown(now roce.Time, id Peer, local roce.QPN) {
 	c := &conn{peer: p, localID: e.freeCommID(p), transaction: e.random.Uint64(), offeredMTU: e.config.ReceiveMTU}
 	c.LocalQPN, c.PathMTU, c.prefix, c.timeout = local, roce.MinPathMTU, mad.PrefixRFC, cmTimeout
 	e.send(p, e.newREQ(c))
-	e.remember(now, p, remnant{localID: c.localID, localQPN: local, lane: uint8(local % mad.MaxLanes)})
+	e.remember(now, p, remnant{localID: c.localID, localQPN: local, lane: uint8(qpn.Steer(local))})
 }

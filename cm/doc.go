@@ -8,6 +8,6 @@
 // [Engine.NextEvent] and then [Engine.NextMAD], and call [Engine.Advance] when
 // [Engine.Deadline] comes.
 //
-// docs/protocol.md describes what a peer sees. The package may import roce and
-// internal/mad.
+// docs/protocol.md describes what a peer sees. The package may import roce,
+// and mad, qpn and limit from internal.
 package cm

@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"slices"
 
+	"ipoibd/internal/limit"
 	"ipoibd/internal/mad"
 	"ipoibd/roce"
 )
@@ -20,7 +21,9 @@ type Engine struct {
 	// byQPN holds every QPN in use. The value is nil during time-wait.
 	byQPN map[roce.QPN]*conn
 	lanes [mad.MaxLanes]laneUse
-	limit limiter
+	limit limit.Bucket
+	// nextSteer is the steer of the next peer's lane 0.
+	nextSteer int
 
 	mads     queue[outgoing]
 	events   queue[Event]

@@ -1,30 +1,11 @@
 package cm
 
-import (
-	"time"
-
-	"ipoibd/roce"
-)
-
-type rate struct{ perSecond, burst int }
-
-// limiter is a token bucket, kept as the time at which it is full again.
-type limiter struct{ full roce.Time }
-
-func (l *limiter) allow(now roce.Time, r rate) bool {
-	cost := time.Second / time.Duration(r.perSecond)
-	full := max(l.full, now).Add(cost)
-	if full.Sub(now) > cost*time.Duration(r.burst) {
-		return false
-	}
-	l.full = full
-	return true
-}
+import "ipoibd/roce"
 
 // admit charges for a message that belongs to no connection. The source pays
 // first, so that its excess takes nothing from the others.
 func (e *Engine) admit(now roce.Time, p *peer) bool {
-	return p.limit.allow(now, peerRate) && e.limit.allow(now, totalRate)
+	return p.limit.Take(now, peerRate, 1) && e.limit.Take(now, totalRate, 1)
 }
 
 // laneUse counts what one lane number holds, over all peers.

@@ -51,7 +51,7 @@ func TestFloodFromOneSource(t *testing.T) {
 		}
 		s.discard()
 	}
-	if served := 100_000 - dropped; served > peerRate.burst+peerRate.perSecond {
+	if served := 100_000 - dropped; served > peerRate.Burst+peerRate.PerSecond {
 		t.Errorf("%d REQs were served in a second", served)
 	}
 	s.checkBooks()

@@ -3,6 +3,7 @@ package cm
 import (
 	"container/heap"
 
+	"ipoibd/internal/limit"
 	"ipoibd/internal/mad"
 	"ipoibd/roce"
 )
@@ -13,7 +14,9 @@ type peer struct {
 	conns   []*conn   // oldest first
 	waiting []remnant // likewise
 	maxMTU  roce.PathMTU
-	limit   limiter
+	limit   limit.Bucket
+	// steer goes into the QPN of lane 0, and counts up from there.
+	steer int
 	dialling
 	history
 
@@ -79,7 +82,8 @@ func (p *peer) count(match func(*conn) bool) (n int) {
 func (e *Engine) peerFor(id Peer) *peer {
 	p := e.peers[id]
 	if p == nil && len(e.peers) < maxPeers {
-		p = &peer{id: id, deadline: roce.Never}
+		p = &peer{id: id, steer: e.nextSteer, deadline: roce.Never}
+		e.nextSteer = (e.nextSteer + 1) % max(e.config.Workers, 1)
 		e.peers[id] = p
 		heap.Push(&e.schedule, p)
 	}
@@ -98,12 +102,12 @@ func (e *Engine) settle(now roce.Time, p *peer) {
 		p.deadline = min(p.deadline, p.waiting[0].until)
 	}
 	if !p.known && len(p.conns) == 0 && len(p.waiting) == 0 {
-		if p.limit.full <= now {
+		if p.limit.FullAt() <= now {
 			delete(e.peers, p.id)
 			heap.Remove(&e.schedule, p.place)
 			return
 		}
-		p.deadline = p.limit.full
+		p.deadline = p.limit.FullAt()
 	}
 	heap.Fix(&e.schedule, p.place)
 }

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"ipoibd/internal/mad"
+	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
@@ -80,14 +81,13 @@ func (e *Engine) freeCommID(p *peer) mad.CommID {
 }
 
 // freeQPN goes round a lane's QPNs, so that each rests as long as it can.
-func (e *Engine) freeQPN(lane int) (roce.QPN, bool) {
-	const serials = 1 << 14
+func (e *Engine) freeQPN(p *peer, lane int) (roce.QPN, bool) {
 	use := &e.lanes[lane]
-	for range serials {
+	for range qpn.Serials {
 		use.nextSerial++
-		qpn := roce.QPN(e.config.QPNPrefix&0x3f)<<18 | roce.QPN(use.nextSerial%serials)<<4 | roce.QPN(lane)
-		if _, taken := e.byQPN[qpn]; !taken && qpn > roce.QP1 && qpn != roce.MulticastQPN && qpn != e.config.QPN {
-			return qpn, true
+		q := qpn.Make(e.config.QPNPrefix, use.nextSerial, p.steer+lane)
+		if _, taken := e.byQPN[q]; !taken && qpn.IsUnicast(q) && q != e.config.QPN {
+			return q, true
 		}
 	}
 	return 0, false

@@ -1,0 +1,39 @@
+package limit
+
+import (
+	"testing"
+	"time"
+
+	"ipoibd/roce"
+)
+
+func drain(b *Bucket, now roce.Time, r Rate) (n int) {
+	for b.Take(now, r, 1) {
+		n++
+	}
+	return n
+}
+
+func TestBurstThenRate(t *testing.T) {
+	var b Bucket
+	r := Rate{PerSecond: 100, Burst: 20}
+	if burst, later := drain(&b, 0, r), drain(&b, roce.Time(50*time.Millisecond), r); burst != 20 || later != 5 {
+		t.Errorf("%d at once and %d after 50 ms, want 20 and 5", burst, later)
+	}
+}
+
+func TestALargeCostIsPaidOff(t *testing.T) {
+	var b Bucket
+	r := Rate{PerSecond: 100, Burst: 1}
+	if !b.Take(0, r, 100) || b.Take(roce.Time(time.Second)-1, r, 1) || !b.Take(roce.Time(time.Second), r, 1) {
+		t.Error("100 tokens should be granted at once, and the next a second later")
+	}
+}
+
+func TestASmallerBurstLeavesAReserve(t *testing.T) {
+	var b Bucket
+	drain(&b, 0, Rate{PerSecond: 100, Burst: 15})
+	if n := drain(&b, 0, Rate{PerSecond: 100, Burst: 20}); n != 5 {
+		t.Errorf("the reserve was %d, want 5", n)
+	}
+}
