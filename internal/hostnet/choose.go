@@ -167,7 +167,10 @@ func (s *Snapshot) Source(binds []Bind, peer netip.Addr) (Address, bool) {
 	}
 	var bound []Address
 	for _, b := range binds {
-		bound = append(bound, s.Bound(b, []netip.Addr{peer})...)
+		if a, ok := s.Find(b.Addr); ok {
+			bound = append(bound, a)
+		}
+		bound = append(bound, s.OnDevice(b.Device)...)
 	}
 	for _, fits := range []func(Address) bool{
 		func(a Address) bool { return reachable && a.IP() == routed.IP() },

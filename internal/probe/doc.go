@@ -2,9 +2,20 @@
 //
 // It plays a plain RFC 4755 peer by script: one goroutine sends a packet, waits
 // for what the rules demand, and judges it. Where a check needs it to, it
-// breaks the rules itself. The checks and their order are in checks.go.
+// breaks the rules itself.
 //
-// The package shares the wire codecs with the daemon (roce, internal/mad,
-// internal/frame and internal/checksum) and its sockets (internal/underlay). It
-// must not import cm, rc or ipoib, whose mistakes it exists to find.
+// This package runs the checks and writes the report. The rest is below it,
+// each package using only those further down the list:
+//
+//	check   The checks, in order, and all that judges the peer.
+//	link    The session: waiting, sorting what arrives, ARP and ND.
+//	echo    ICMP echo requests, and matching their replies.
+//	conn    Connections: the CM's handshake, and RC's two halves.
+//	wire    Single packets to and from the peer, the socket and the capture.
+//
+// Package setup turns the daemon's flags into a [Config].
+//
+// All of them share the wire codecs with the daemon (roce, internal/mad,
+// internal/frame and internal/checksum) and its socket loop (internal/engine).
+// None may use cm, rc or ipoib, whose mistakes the probe exists to find.
 package probe

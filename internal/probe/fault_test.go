@@ -7,6 +7,7 @@ import (
 
 	"ipoibd/internal/frame"
 	"ipoibd/internal/mad"
+	"ipoibd/internal/probe/check"
 	"ipoibd/roce"
 )
 
@@ -43,7 +44,7 @@ func editPrivate(a mad.Attribute, change func(*mad.Private)) func(*hop) bool {
 func (r *rig) running() func() string {
 	done := 0
 	r.config.Progress = func(Result) { done++ }
-	return func() string { return checks[min(done, len(checks)-1)].name }
+	return func() string { return check.All[min(done, len(check.All)-1)].Name }
 }
 
 // onSend installs a middlebox that is told how far each SEND to the peer is
@@ -324,9 +325,9 @@ func TestEachFaultFailsItsCheckAlone(t *testing.T) {
 }
 
 func TestEveryCheckHasAFault(t *testing.T) {
-	for _, c := range checks {
-		if !c.informs && !slices.ContainsFunc(faults, func(f fault) bool { return f.check == c.name }) {
-			t.Errorf("nothing shows that %s can fail", c.name)
+	for _, c := range check.All {
+		if !c.Informs && !slices.ContainsFunc(faults, func(f fault) bool { return f.check == c.Name }) {
+			t.Errorf("nothing shows that %s can fail", c.Name)
 		}
 	}
 }

@@ -16,6 +16,7 @@ import (
 
 	pcap "ipoibd/internal/capture"
 	"ipoibd/internal/mad"
+	"ipoibd/internal/probe/check"
 	"ipoibd/roce"
 )
 
@@ -136,18 +137,18 @@ func TestAPathThatEatsPacketsFailsInTime(t *testing.T) {
 		})
 	}
 	// A peer that falls silent at the start of a check fails that very check.
-	for _, c := range checks {
-		if c.informs || c.name == "private-data" {
+	for _, c := range check.All {
+		if c.Informs || c.Name == "private-data" {
 			continue
 		}
-		t.Run("from "+c.name, func(t *testing.T) {
+		t.Run("from "+c.Name, func(t *testing.T) {
 			t.Parallel()
 			r := newRig(t, false, false)
 			running, dead := r.running(), false
-			r.in = func(*hop) bool { dead = dead || running() == c.name; return !dead }
+			r.in = func(*hop) bool { dead = dead || running() == c.Name; return !dead }
 			report := r.run(t.Context())
-			if result(report, c.name).Verdict != Fail || report.Seconds > 18 {
-				t.Errorf("after %.1f s:\n%v", report.Seconds, result(report, c.name))
+			if result(report, c.Name).Verdict != Fail || report.Seconds > 18 {
+				t.Errorf("after %.1f s:\n%v", report.Seconds, result(report, c.Name))
 			}
 		})
 	}
@@ -263,7 +264,7 @@ func FuzzPeer(f *testing.F) {
 			}
 			return true
 		}
-		if report := r.run(t.Context()); len(report.Checks) != len(checks) || report.Seconds > 18 {
+		if report := r.run(t.Context()); len(report.Checks) != len(check.All) || report.Seconds > 18 {
 			t.Errorf("%d results after %.1f s", len(report.Checks), report.Seconds)
 		}
 	})

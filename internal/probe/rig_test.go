@@ -3,6 +3,7 @@ package probe
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
@@ -10,14 +11,16 @@ import (
 	"testing"
 	"time"
 
-	"ipoibd/internal/checksum"
 	"ipoibd/internal/frame"
 	"ipoibd/internal/mad"
+	"ipoibd/internal/probe/echo"
+	"ipoibd/internal/probe/link"
+	"ipoibd/internal/probe/wire"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
 )
 
-// rig is a Wire, in virtual time, to the daemon's real protocol code. A
+// rig is a wire.Network, in virtual time, to the daemon's real protocol code. A
 // middlebox on the way makes that look like a peer with a fault.
 type rig struct {
 	t      *testing.T
@@ -36,10 +39,11 @@ type rig struct {
 
 	now     roce.Time
 	device  *ipoib.Device
-	batch   *roce.Batch
-	flights []flight // in order of arrival
-	ip      echoes   // the peer's IP layer
-	pathMTU int      // that it has learnt
+	batch   *roce.Batch      // the peer's
+	output  *roce.Batch      // the probe's
+	flights []flight         // in order of arrival
+	ip      echo.Reassembler // the peer's IP layer
+	pathMTU int              // that it has learnt
 	sent    []roce.Path
 }
 
@@ -62,6 +66,8 @@ func (h *hop) isSend() bool { return h.Opcode <= roce.OpSendOnly }
 func (h *hop) is(a mad.Attribute) bool { return h.mad != nil && h.mad.Attribute() == a }
 
 const (
+	ipv4Len, udpLen, icmpLen = 20, 8, 8
+
 	peerQPN = 0x4321
 	// rigMTU takes every opcode at path MTU 1024, and is much quicker than the largest.
 	rigMTU = 4400
@@ -69,10 +75,10 @@ const (
 
 func newRig(t *testing.T, underlay6, overlay6 bool) *rig {
 	addr := netip.MustParseAddr
-	c := Config{
-		Local: addr("192.0.2.1"), Peer: addr("192.0.2.2"), Addr: addr("198.51.100.1"), Target: addr("198.51.100.2"),
-		Port: roce.Port, SourcePort: 0xc001, PKey: roce.DefaultPKey, QKey: 0xb1b, MTU: rigMTU, PathMTU: 1024, Seed: 1,
-	}
+	c := Config{Config: link.Config{
+		Config: wire.Config{Local: addr("192.0.2.1"), Peer: addr("192.0.2.2"), Port: roce.Port, SourcePort: 0xc001, PKey: roce.DefaultPKey},
+		Addr:   addr("198.51.100.1"), Target: addr("198.51.100.2"), QKey: 0xb1b, MTU: rigMTU, PathMTU: 1024, Seed: 1,
+	}}
 	if underlay6 {
 		c.Local, c.Peer = addr("2001:db8::1"), addr("2001:db8::2")
 	}
@@ -81,8 +87,8 @@ func newRig(t *testing.T, underlay6, overlay6 bool) *rig {
 	}
 	return &rig{
 		t: t, config: c, linkMTU: 1500, mtu: ipoib.MaxMTU, delay: 50 * time.Microsecond,
-		link: ipoib.LinkConfig{Name: "ib0", PKey: c.PKey, QKey: c.QKey, QPN: peerQPN, Peers: []netip.Addr{c.Local}},
-		ip:   echoes{local: c.Target, remote: c.Addr},
+		link:   ipoib.LinkConfig{Name: "ib0", PKey: c.PKey, QKey: c.QKey, QPN: peerQPN, Peers: []netip.Addr{c.Local}},
+		output: roce.NewBatch(0, 1),
 	}
 }
 
@@ -112,9 +118,11 @@ func (r *rig) run(ctx context.Context) *Report {
 
 func (r *rig) Now() roce.Time { return r.now }
 
-func (r *rig) Send(b *roce.Batch) error {
-	r.sent = append(r.sent, b.Trains()[0].Path)
-	r.forward(b, true, r.in)
+func (r *rig) Batch() *roce.Batch { return r.output }
+
+func (r *rig) Flush() error {
+	r.sent = append(r.sent, r.output.Trains()[0].Path)
+	r.forward(r.output, true, r.in)
 	return nil
 }
 
@@ -154,25 +162,17 @@ func (r *rig) turn() {
 
 // answer is the peer's IP layer: it reassembles, echoes, and heeds Packet Too Big.
 func (r *rig) answer(packet []byte) {
-	protocol, request, reply := r.ip.types()
-	icmp := bytes.Clone(r.ip.reassemble(pieceOf(packet)))
-	if len(icmp) >= icmpLen && protocol == protoICMPv6 && icmp[0] == 2 {
-		r.pathMTU = int(be.Uint32(icmp[4:]))
+	const packetTooBig = 2
+	request, reply := echo.Types(r.config.Target)
+	icmp := bytes.Clone(r.ip.Add(packet))
+	if len(icmp) >= icmpLen && r.config.Target.Is6() && icmp[0] == packetTooBig {
+		r.pathMTU = int(binary.BigEndian.Uint32(icmp[4:]))
 	}
 	if len(icmp) < icmpLen || icmp[0] != request || r.kernel != nil && !r.kernel(icmp) {
 		return
 	}
-	header := ipHeader(r.ip.local, r.ip.remote, protocol, len(icmp))
-	var pseudo uint16
-	if protocol == protoICMP {
-		sealIPv4(header)
-	} else {
-		pseudo = checksum.Pseudo(header[8:], protocol, len(icmp))
-	}
-	icmp[0], icmp[2], icmp[3] = reply, 0, 0
-	be.PutUint16(icmp[2:], ^checksum.Sum(icmp, pseudo))
-
-	w, whole := r.device.Worker(0), slices.Concat(header, icmp)
+	icmp[0] = reply
+	w, whole := r.device.Worker(0), echo.Wrap(r.config.Target, r.config.Addr, 0, icmp)
 	if r.pathMTU == 0 || len(whole) <= r.pathMTU {
 		w.Send(r.now, 0, copy(w.Buffer(), whole))
 		return

@@ -1,27 +1,28 @@
-package probe
+package wire
 
 import (
 	"errors"
 	"net/netip"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"ipoibd/internal/engine"
 	"ipoibd/internal/hostnet"
 	"ipoibd/internal/underlay"
 	"ipoibd/roce"
 )
 
-// Socket is the [Wire] of a real network. It needs no privilege.
+// receiveTrains is how many trains one system call may take.
+const receiveTrains = 32
+
+// Socket is a real [Network]. It needs no privilege.
 type Socket struct {
 	endpoint *underlay.Endpoint
-	sender   *underlay.Sender
-	receiver *underlay.Receiver
+	loop     *engine.Loop
 	opened   time.Time
 }
 
 // Listen opens the port on a local address, and joins the group if that is
-// valid. If the port is taken, the error wraps [unix.EADDRINUSE].
+// valid. If the port is taken, the error wraps [syscall.EADDRINUSE].
 func Listen(local hostnet.Address, port uint16, group netip.Addr) (*Socket, error) {
 	endpoint, err := underlay.Open(0, local, underlay.Options{Port: port})
 	if err != nil {
@@ -32,22 +33,39 @@ func Listen(local hostnet.Address, port uint16, group netip.Addr) (*Socket, erro
 			return nil, errors.Join(err, endpoint.Close())
 		}
 	}
-	return &Socket{endpoint, underlay.NewSender(1), underlay.NewReceiver(window), time.Now()}, nil
+	loop, err := engine.New(engine.Options{ReceiveTrains: receiveTrains, BatchTrains: 1})
+	if err != nil {
+		return nil, errors.Join(err, endpoint.Close())
+	}
+	loop.Attach(underlay.Table{endpoint}, 0)
+	return &Socket{endpoint, loop, time.Now()}, nil
 }
 
 // SourcePort returns the UDP port that packets must leave from.
 func (s *Socket) SourcePort() uint16 { return s.endpoint.Ports()[0] }
 
 // Close frees the port.
-func (s *Socket) Close() error { return s.endpoint.Close() }
+func (s *Socket) Close() error {
+	s.loop.Close()
+	return s.endpoint.Close()
+}
 
-// Now implements [Wire].
+// Now implements [Network].
 func (s *Socket) Now() roce.Time { return roce.Time(time.Since(s.opened)) }
 
-// Send implements [Wire].
-func (s *Socket) Send(b *roce.Batch) error {
-	defer b.Reset()
-	switch r := s.sender.Send(s.Now(), b, underlay.Table{s.endpoint}); {
+// Batch implements [Network].
+func (s *Socket) Batch() *roce.Batch { return s.loop.Batch() }
+
+// Flush implements [Network].
+func (s *Socket) Flush() error {
+	r := s.loop.Flush(s.Now())
+	if r.Blocked {
+		// A packet that left late would upset a check's timing, so it is lost
+		// instead. Flushing the empty batch ends the loop's wait for room.
+		s.loop.Batch().Reset()
+		s.loop.Flush(s.Now())
+	}
+	switch {
 	case r.TooBig > 0:
 		return errors.New("this host refused to send a packet that large")
 	case r.Unreachable > 0:
@@ -60,19 +78,8 @@ func (s *Socket) Send(b *roce.Batch) error {
 	return nil
 }
 
-// Receive implements [Wire].
+// Receive implements [Network].
 func (s *Socket) Receive(deadline roce.Time) []roce.Train {
-	sockets := s.endpoint.Sockets(0)
-	fds := make([]unix.PollFd, len(sockets))
-	for i, socket := range sockets {
-		fds[i] = unix.PollFd{Fd: int32(socket.Fd()), Events: unix.POLLIN}
-	}
-	timeout := unix.NsecToTimespec(int64(max(deadline-s.Now(), 0)))
-	_, _ = unix.Ppoll(fds, &timeout, nil) // a signal only ends the wait early
-	for _, socket := range sockets {
-		if trains := s.receiver.Receive(socket); len(trains) > 0 {
-			return trains
-		}
-	}
-	return nil
+	s.loop.Wait(deadline.Sub(s.Now()))
+	return s.loop.Receive()
 }

@@ -1,7 +1,8 @@
-package probe
+package wire
 
 import (
 	"cmp"
+	"encoding/binary"
 	"io"
 	"time"
 
@@ -13,13 +14,15 @@ import (
 	"ipoibd/roce"
 )
 
-const udpLen = 8
+const ipv4Len, udpLen, protoUDP = 20, 8, 17
+
+var be = binary.BigEndian
 
 // capture writes packets as a pcap file. A UDP socket shows no headers, so they
 // are rebuilt, with the IPv4 ID under which the ICRC is right.
 type capture struct {
 	w      *pcapgo.Writer
-	origin time.Time // of the wire's clock
+	origin time.Time // of the network's clock
 	err    error
 }
 

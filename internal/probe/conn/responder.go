@@ -1,0 +1,52 @@
+package conn
+
+import (
+	"fmt"
+
+	"ipoibd/roce"
+)
+
+// maxMessage is more than any IP packet and its header, and so more than a peer may send.
+const maxMessage = 1 << 17
+
+// Arrivals describes what a peer has sent.
+type Arrivals struct {
+	LongestPacket, LongestMessage int  // in bytes of payload
+	Wrapped                       bool // PSN 0 has come
+}
+
+// responder is the receiving half of a connection.
+type responder struct {
+	Arrivals
+	expected roce.PSN
+	msn      uint32
+	message  []byte // nil between messages
+	nakSent  bool   // for the present gap
+}
+
+// take adds the expected packet to the message in hand, and returns that once
+// it is whole. If the packet is not valid there, it says why.
+func (r *responder) take(p *roce.Packet, mtu roce.PathMTU) (message []byte, fault string) {
+	starts := p.Opcode == roce.OpSendFirst || p.Opcode == roce.OpSendOnly || p.Opcode == roce.OpSendOnlyImm
+	ends := p.Opcode != roce.OpSendFirst && p.Opcode != roce.OpSendMiddle
+	switch n := len(p.Payload); {
+	case p.Opcode > roce.OpSendOnlyImm:
+		return nil, fmt.Sprintf("opcode %#02x, which is not a SEND", p.Opcode)
+	case starts != (r.message == nil):
+		return nil, fmt.Sprintf("SEND opcode %#02x out of order", p.Opcode)
+	case n > int(mtu) || n < int(mtu) && !ends:
+		return nil, fmt.Sprintf("%d bytes in SEND opcode %#02x at path MTU %d", n, p.Opcode, mtu)
+	case len(r.message)+n > maxMessage:
+		return nil, "a message that never ends"
+	}
+	if starts {
+		r.message = make([]byte, 0, len(p.Payload))
+	}
+	r.message = append(r.message, p.Payload...)
+	r.LongestPacket, r.LongestMessage = max(r.LongestPacket, len(p.Payload)), max(r.LongestMessage, len(r.message))
+	r.expected, r.nakSent, r.Wrapped = r.expected.Add(1), false, r.Wrapped || p.PSN == 0
+	if ends {
+		message, r.message, r.msn = r.message, nil, r.msn+1
+	}
+	return message, ""
+}

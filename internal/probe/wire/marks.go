@@ -1,0 +1,45 @@
+package wire
+
+import "ipoibd/roce"
+
+// kind sorts packets by the class that a sender might give them.
+type kind uint8
+
+const (
+	kindData kind = iota
+	kindACK
+	kindCM
+	kindUD
+	kindCNP
+)
+
+var kindNames = [...]string{kindData: "data", kindACK: "ACKs", kindCM: "CM", kindUD: "UD", kindCNP: "CNPs"}
+
+func kindOf(p *roce.Packet) kind {
+	switch {
+	case p.Opcode == roce.OpCNP:
+		return kindCNP
+	case p.Opcode == roce.OpAcknowledge:
+		return kindACK
+	case !p.Opcode.IsUD():
+		return kindData
+	case p.DestQPN == roce.QP1:
+		return kindCM
+	}
+	return kindUD
+}
+
+// Marks are the traffic classes, DSCP and ECN, seen on each kind of packet.
+type Marks struct{ seen [256][len(kindNames)]bool }
+
+func (m *Marks) add(p *roce.Packet, class roce.TrafficClass) { m.seen[class][kindOf(p)] = true }
+
+// Carriers names the kinds of packet that have come with a class.
+func (m *Marks) Carriers(class roce.TrafficClass) (names []string) {
+	for k, name := range kindNames {
+		if m.seen[class][k] {
+			names = append(names, name)
+		}
+	}
+	return names
+}
