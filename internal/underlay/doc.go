@@ -8,5 +8,5 @@
 //
 // Sockets open in the calling thread's network namespace.
 //
-// Of this module the package imports only roce and internal/hostnet.
+// Of this module the package imports only roce, internal/hostnet and internal/qpn.
 package underlay

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/hostnet"
+	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
@@ -124,15 +125,11 @@ func attachFilter(fd, name int, program ...unix.SockFilter) error {
 }
 
 // steerByLane makes a SO_REUSEPORT group give each datagram to the socket of
-// the worker that owns its destination QP, whose low four bits are its lane.
+// the worker that owns its destination QP. It is [qpn.Worker] in BPF.
 func steerByLane(fd, workers int) error {
-	const (
-		qpnLowByte = 7 // in the BTH, where the program's view begins
-		laneMask   = 0xf
-	)
 	return attachFilter(fd, unix.SO_ATTACH_REUSEPORT_CBPF,
-		unix.SockFilter{Code: unix.BPF_LD | unix.BPF_B | unix.BPF_ABS, K: qpnLowByte},
-		unix.SockFilter{Code: unix.BPF_ALU | unix.BPF_AND | unix.BPF_K, K: laneMask},
+		unix.SockFilter{Code: unix.BPF_LD | unix.BPF_B | unix.BPF_ABS, K: qpn.SteerByte},
+		unix.SockFilter{Code: unix.BPF_ALU | unix.BPF_AND | unix.BPF_K, K: qpn.SteerMask},
 		unix.SockFilter{Code: unix.BPF_ALU | unix.BPF_MOD | unix.BPF_K, K: uint32(workers)},
 		unix.SockFilter{Code: unix.BPF_RET | unix.BPF_A},
 	)

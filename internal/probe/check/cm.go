@@ -5,7 +5,7 @@ import (
 
 	"ipoibd/internal/mad"
 	"ipoibd/internal/probe/conn"
-	"ipoibd/internal/probe/link"
+	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
@@ -27,7 +27,7 @@ func checkHandshake(s *Script) (string, error) {
 	switch rep := c.REPs()[0]; {
 	case rep.TransactionID != c.REQ().TransactionID:
 		return "", failed(fmt.Sprintf("the REQ's transaction ID %#x in the REP", c.REQ().TransactionID), "%#x", rep.TransactionID)
-	case rep.LocalCommID == 0 || !link.IsUnicast(rep.QPN):
+	case rep.LocalCommID == 0 || !qpn.IsUnicast(rep.QPN):
 		return "", failed("a communication ID and a QPN in the REP", "ID %#x and QPN %#x", rep.LocalCommID, rep.QPN)
 	}
 	s.Conns.Confirm(c)
@@ -96,12 +96,12 @@ func checkCrossingPeerLarger(s *Script) (string, error) {
 
 // cross makes the peer dial, by giving it an echo over UD to answer. It leaves
 // that REQ outstanding, sends its own, and returns once that has been answered.
-func cross(s *Script, qpn roce.QPN) (ours, theirs *conn.Conn, err error) {
-	if !link.IsUnicast(qpn) {
+func cross(s *Script, own roce.QPN) (ours, theirs *conn.Conn, err error) {
+	if !qpn.IsUnicast(own) {
 		return nil, nil, skipped("no QPN lies on that side of the peer's %#x", s.PeerLink().QPN)
 	}
 	self := s.NewIdentity()
-	self.QPN, self.Holding = qpn, true
+	self.QPN, self.Holding = own, true
 	if err := s.become(self); err != nil {
 		return nil, nil, err
 	}

@@ -8,7 +8,7 @@ import (
 	"ipoibd/internal/frame"
 	"ipoibd/internal/mad"
 	"ipoibd/internal/probe/conn"
-	"ipoibd/internal/probe/link"
+	"ipoibd/internal/qpn"
 )
 
 func checkResolution(s *Script) (string, error) {
@@ -23,7 +23,7 @@ func checkResolution(s *Script) (string, error) {
 	}
 	address := s.Answer().Link
 	switch {
-	case !link.IsUnicast(address.QPN):
+	case !qpn.IsUnicast(address.QPN):
 		return "", failed("a 20-byte link address with a unicast QPN", "%v", address)
 	case address.GID.Addr() != s.config.Peer:
 		return "", failed(fmt.Sprintf("the GID %v in the link address", s.config.Peer), "%v", address.GID)

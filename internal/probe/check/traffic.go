@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// window is how many packets go out before the probe waits for an ACK.
-	window = 32
+	// sendWindow is how many packets go out before the probe waits for an ACK.
+	sendWindow = 32
 	// smallEcho is an IP length that fits every MTU and every path MTU.
 	smallEcho = 64
 	echoTries = 3
@@ -22,7 +22,7 @@ func (s *Script) deliver(c *conn.Conn, packets []roce.Packet) error {
 	c.ClearResponses()
 	giveUp := s.Now().Add(patience)
 	for len(packets) > 0 {
-		burst := packets[:min(window, len(packets))]
+		burst := packets[:min(sendWindow, len(packets))]
 		burst[len(burst)-1].AckReq = true
 		for _, p := range burst {
 			c.Post(p)

@@ -5,6 +5,7 @@ import (
 
 	"ipoibd/internal/frame"
 	"ipoibd/internal/probe/conn"
+	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
@@ -23,14 +24,14 @@ const lowestQPN, randomQPNs = 0x10, 0x7fff
 // no connection and no back-off from the last.
 func (s *Session) NewIdentity() conn.Identity {
 	// The peer's QPN and the two beside it are left to the checks of crossed REQs.
-	nearPeer := func(qpn roce.QPN) bool { return s.peer.QPN != 0 && qpn >= s.peer.QPN-1 && qpn <= s.peer.QPN+1 }
-	for !IsUnicast(s.nextQPN) || nearPeer(s.nextQPN) {
+	nearPeer := func(number roce.QPN) bool { return s.peer.QPN != 0 && number >= s.peer.QPN-1 && number <= s.peer.QPN+1 }
+	for !qpn.IsUnicast(s.nextQPN) || nearPeer(s.nextQPN) {
 		s.nextQPN = lowestQPN + roce.QPN(s.rand.IntN(randomQPNs))
 	}
-	qpn := s.nextQPN
+	number := s.nextQPN
 	s.nextQPN++
 	// The first PSN is far from the wrap, which has its own check.
-	return conn.Identity{QPN: qpn, MTU: s.config.MTU, FirstPSN: roce.PSN(s.rand.IntN(1 << 23))}
+	return conn.Identity{QPN: number, MTU: s.config.MTU, FirstPSN: roce.PSN(s.rand.IntN(1 << 23))}
 }
 
 // Assume takes an identity. The peer learns of it from Solicit.
@@ -56,9 +57,9 @@ func (s *Session) linkAddr() frame.LinkAddr {
 // peer's QPN is unknown the question is a broadcast: a unicast copy first, and
 // from the second try one to the group as well.
 func (s *Session) Solicit(limit time.Duration, done func() bool) bool {
-	qpn, dst := s.peer.QPN, s.config.Target
-	if qpn == 0 {
-		qpn, dst = roce.MulticastQPN, frame.SolicitedNode(s.config.Target)
+	number, dst := s.peer.QPN, s.config.Target
+	if number == 0 {
+		number, dst = roce.MulticastQPN, frame.SolicitedNode(s.config.Target)
 	}
 	question := arpFrame(frame.ARP{Op: frame.ARPRequest, SenderLink: s.linkAddr(), SenderIP: s.config.Addr, TargetIP: s.config.Target})
 	if s.config.Target.Is6() {
@@ -66,9 +67,9 @@ func (s *Session) Solicit(limit time.Duration, done func() bool) bool {
 	}
 	asked := false
 	return s.Insist(limit, func() {
-		s.sendTo(s.config.Peer, qpn, question)
-		if asked && qpn == roce.MulticastQPN && s.config.Group.IsValid() {
-			s.sendTo(s.config.Group, qpn, question)
+		s.sendTo(s.config.Peer, number, question)
+		if asked && number == roce.MulticastQPN && s.config.Group.IsValid() {
+			s.sendTo(s.config.Group, number, question)
 		}
 		asked = true
 	}, done)
@@ -104,6 +105,3 @@ func (s *Session) receiveND(packet []byte, via *conn.Conn) {
 		}))
 	}
 }
-
-// IsUnicast reports whether an interface could have this QPN.
-func IsUnicast(qpn roce.QPN) bool { return qpn > roce.QP1 && qpn < roce.MulticastQPN }
