@@ -1,83 +1,93 @@
 package cm
 
 import (
+	"bytes"
+	"cmp"
+
 	"ipoibd/internal/mad"
 	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
-func (e *Engine) receiveREQ(now roce.Time, p *peer, req *mad.REQ, maxMTU roce.PathMTU) error {
+// listener is the passive side of the handshake. It answers whatever belongs to
+// no connection yet, or no longer: REQs and stray messages.
+type listener struct {
+	m       *machine
+	limiter limiter
+	// shut is set once the link is shutting down.
+	shut bool
+}
+
+func (l *listener) receiveREQ(now roce.Time, p *peer, req *mad.REQ, maxMTU roce.PathMTU) error {
 	if req.LocalCommID == 0 || !qpn.IsUnicast(req.QPN) {
 		return ErrMalformed
 	}
 	c := p.byRemoteID(req.GUID, req.LocalCommID)
 	if c != nil && c.open() {
 		if c.state == repSent {
-			e.send(p, c.pending)
+			l.m.out.send(p, c.pending)
 		}
 		return nil
 	}
-	if !e.admit(now, p) {
+	if !l.limiter.admit(now, &p.budget) {
 		return ErrRate
 	}
 	if c != nil && c.transaction == req.TransactionID {
-		e.rejectREQ(p, req, mad.ReasonStale)
+		l.m.out.rejectREQ(p, req, mad.ReasonStale)
 		return nil
 	}
-	if r := p.remnantOf(req); r != nil {
-		e.rejectREQ(p, req, r.reason)
+	if r := p.timeWaits.ofREQ(req); r != nil {
+		l.m.out.rejectREQ(p, req, r.reason)
 		return nil
 	}
 	theirs := mad.PrivateOf(req)
-	reason, err := e.judgeREQ(p, req, theirs, maxMTU)
-	if reason == 0 && e.stale(now, p, req.GUID, req.QPN) {
+	reason, err := l.judgeREQ(p, req, theirs, maxMTU)
+	if reason == 0 && l.m.stale(now, p, req.GUID, req.QPN) {
 		reason = mad.ReasonStale
 	}
 	if reason == mad.ReasonPathMTU {
-		e.rejectREQ(p, req, reason, mad.PathMTUARI(maxMTU)...)
+		l.m.out.rejectREQ(p, req, reason, mad.PathMTUARI(maxMTU)...)
 		return nil
 	}
 	if reason != 0 {
-		e.rejectREQ(p, req, reason)
+		l.m.out.rejectREQ(p, req, reason)
 		return err
 	}
-	if !e.yieldTo(now, p, req, theirs) {
+	if !l.yieldTo(now, p, req, theirs) {
 		return nil
 	}
-	return e.accept(now, p, req, theirs)
+	return l.accept(now, p, req, theirs)
 }
 
 // judgeREQ returns why a REQ is unacceptable whatever else is going on, or zero.
-func (e *Engine) judgeREQ(p *peer, req *mad.REQ, theirs mad.Private, maxMTU roce.PathMTU) (mad.Reason, error) {
+func (l *listener) judgeREQ(p *peer, req *mad.REQ, theirs mad.Private, maxMTU roce.PathMTU) (mad.Reason, error) {
 	_, target, ok := req.ServiceID.IPoIB()
 	lane := int(theirs.Extension.Lane)
 	switch {
-	case !ok || target != e.config.QPN || e.config.Datagram:
+	case !ok || target != l.m.config.QPN || l.m.config.Datagram:
 		return mad.ReasonServiceID, nil
 	case req.LocalGID != p.id.Remote || req.RemoteGID != p.id.Local:
 		return mad.ReasonGID, ErrSource
-	case !req.PKey.Matches(e.config.PKey):
+	case !req.PKey.Matches(l.m.config.PKey):
 		return mad.ReasonGID, nil // as Linux, for which the P_Key is part of the path
 	case req.Transport != mad.TransportRC:
 		return mad.ReasonTransport, nil
-	case e.shutdown:
+	case l.shut:
 		return mad.ReasonNoResources, nil
 	case req.PathMTU == 0 || req.PathMTU > maxMTU:
 		return mad.ReasonPathMTU, nil
 	case theirs.ReceiveMTU < minReceiveMTU || !qpn.IsUnicast(theirs.QPN):
 		return mad.ReasonConsumer, nil
-	case lane >= e.config.Lanes:
+	case lane >= l.m.config.Lanes:
 		return mad.ReasonUnsupported, nil
-	case e.lanes[lane].halfOpen >= maxHalfOpenPerLane:
-		return mad.ReasonNoResources, ErrLimit
 	}
 	return 0, nil
 }
 
-func (e *Engine) accept(now roce.Time, p *peer, req *mad.REQ, theirs mad.Private) error {
-	c := e.newConn(now, p, int(theirs.Extension.Lane))
+func (l *listener) accept(now roce.Time, p *peer, req *mad.REQ, theirs mad.Private) error {
+	c := l.m.newConn(now, p, int(theirs.Extension.Lane))
 	if c == nil {
-		e.rejectREQ(p, req, mad.ReasonNoResources)
+		l.m.out.rejectREQ(p, req, mad.ReasonNoResources)
 		return ErrLimit
 	}
 	c.remoteID, c.remoteGUID, c.transaction = req.LocalCommID, req.GUID, req.TransactionID
@@ -89,30 +99,80 @@ func (e *Engine) accept(now roce.Time, p *peer, req *mad.REQ, theirs mad.Private
 		c.AckTimeout = ackTimeout.Duration()
 	}
 	c.timeout, c.maxRetries = min(max(req.LocalCMTimeout, minCMTimeout), maxCMTimeout), req.MaxCMRetries
-	e.agree(c, theirs)
-	e.makeRoom(now, c)
-	e.await(now, c, repSent, e.newREP(c))
-	e.emit(Opened, c, nil)
-
-	// A peer that dials is not refusing.
-	if p.refusals > 0 {
-		p.notBefore = now
-	}
-	p.rejected, p.refusals = false, 0
+	c.agree(theirs, l.m.config.Lanes)
+	l.m.makeRoom(now, c)
+	l.m.await(now, c, repSent, l.m.out.newREP(c))
+	l.m.out.emit(Opened, c, nil)
+	p.accepted(now)
 	return nil
 }
 
-func (e *Engine) rejectREQ(p *peer, req *mad.REQ, reason mad.Reason, ari ...byte) {
-	e.sendREJ(p, &mad.REJ{Header: req.Reply(), Subject: mad.SubjectREQ, Reason: reason, ARI: ari})
+// yieldTo applies RFC 4755, section 3.3, within a lane, and reports whether req
+// is to be accepted. If it crosses a REQ of ours, the one from the larger link
+// address survives: either req is rejected here, or ours is abandoned.
+func (l *listener) yieldTo(now roce.Time, p *peer, req *mad.REQ, theirs mad.Private) bool {
+	if prefix, _, _ := req.ServiceID.IPoIB(); prefix == mad.PrefixLinux && !theirs.Extension.Present() {
+		return true // Linux needs both connections
+	}
+	lane := theirs.Extension.Lane
+	ours := p.find(func(c *conn) bool { return c.state == reqSent && c.Lane == int(lane) })
+	switch {
+	case ours == nil:
+		if p.rejected && p.refusals == 0 { // they did cross, but the peer's REJ of ours came first
+			l.crossingLost(p)
+		}
+		return true
+	case ours.PeerQPN != theirs.QPN: // no crossing: we dialled an address that it has left
+		l.m.close(now, ours, nil)
+		return true
+	case compareAddresses(l.m.config.QPN, p.id.Local, theirs.QPN, p.id.Remote) < 0:
+		// Ours is dropped now, without waiting for its REJ. If it was merely slow,
+		// the peer will see no crossing and answer it with a REP.
+		l.m.end(now, ours, nil)
+		l.crossingLost(p)
+		return true
+	}
+	p.crossingsWon++
+	l.m.out.counters.CrossingsWon++
+	l.m.out.rejectREQ(p, req, mad.ReasonConsumer)
+	l.m.remember(now, p, remnant{
+		remoteID: req.LocalCommID, transaction: req.TransactionID, remoteQPN: req.QPN,
+		lane: lane, reason: mad.ReasonConsumer,
+	})
+	return false
 }
 
-// stale reports whether a new REQ or REP names the QP of a connection that is
-// still open. A plain peer has then forgotten that connection, so it is closed.
-// Between ipoibds only a confirmed connection may disturb another.
-func (e *Engine) stale(now roce.Time, p *peer, guid mad.GUID, remote roce.QPN) bool {
-	old := p.find(func(c *conn) bool { return c.open() && c.remoteGUID == guid && c.RemoteQPN == remote })
-	if old != nil && !old.Extended {
-		e.close(now, old, errStale)
+func (l *listener) crossingLost(p *peer) {
+	p.crossingsLost++
+	l.m.out.counters.CrossingsLost++
+}
+
+// compareAddresses orders two 20-byte link addresses with their flags zeroed.
+func compareAddresses(qpnA roce.QPN, gidA roce.GID, qpnB roce.QPN, gidB roce.GID) int {
+	return cmp.Or(cmp.Compare(qpnA, qpnB), bytes.Compare(gidA[:], gidB[:]))
+}
+
+// receiveStray answers a message for a connection that is not held, so that its
+// sender lets go too.
+func (l *listener) receiveStray(now roce.Time, p *peer, m mad.Message) error {
+	if !l.limiter.admit(now, &p.budget) {
+		return ErrRate
 	}
-	return old != nil
+	h := m.Head()
+	recent := p.timeWaits.holds(h.RemoteCommID)
+	switch m.Attribute() {
+	case mad.AttrREP:
+		reason := mad.ReasonCommID
+		if recent {
+			reason = mad.ReasonConsumer
+		}
+		l.m.out.sendREJ(p, &mad.REJ{Header: h.Reply(), Subject: mad.SubjectREP, Reason: reason})
+	case mad.AttrDREQ:
+		l.m.out.sendDREP(p, h)
+	default:
+		if !recent {
+			return ErrUnknown
+		}
+	}
+	return nil
 }

@@ -22,10 +22,11 @@ type Config struct {
 	// Class goes into each REQ, for peers that mark their packets with it.
 	Class roce.TrafficClass
 	// QPNPrefix becomes the top six bits of every connection's QPN, to keep
-	// links apart. The low four bits are the lane, unless Workers is above 1.
+	// links apart. The low four bits are the lane, unless Workers is above 1
+	// or the lane has run out of QPNs.
 	QPNPrefix uint8
 	// Workers spreads connections over so many workers, by the low four bits of
-	// their QPNs: each peer's lanes count up from where the peer's turn falls.
+	// their QPNs. Peers start at each worker in turn, and their lanes count up.
 	Workers int
 	// Instance must be random, and new at each start.
 	Instance uint32
@@ -81,18 +82,22 @@ const (
 // lane's 16,384 QPNs to established connections.
 const (
 	maxPeers = 8192
-	// maxPlain bounds a plain peer's established connections, and its half-open ones.
-	maxPlain           = 4
-	maxHalfOpenPerLane = 2048
-	maxClosingPerPeer  = 64
-	maxClosingPerLane  = 4096
-	maxWaitingPerPeer  = 512
-	maxWaitingPerLane  = 4096
-	maxQueuedMADs      = 32768
+	// maxPlain bounds the established connections of a peer without the
+	// extension, and its half-open ones.
+	maxPlain = 4
+	// crowdedLane is how many half-open connections make each peer keep to one.
+	crowdedLane       = 2048
+	maxClosingPerPeer = 64
+	maxClosingPerLane = 4096
+	maxWaitingPerPeer = 512
+	maxWaitingPerLane = 4096
+	maxQueuedMADs     = 32768
 )
 
 // Bounds on the messages that belong to no connection: fresh REQs and strays.
 var (
-	peerRate  = limit.Rate{PerSecond: 1000, Burst: 2000}
-	totalRate = limit.Rate{PerSecond: 20000, Burst: 40000}
+	peerRate = limit.Rate{PerSecond: 1000, Burst: 2000}
+	// assuredRate lets a peer open all its lanes four times over, whatever others do.
+	assuredRate = limit.Rate{PerSecond: 16, Burst: 4 * mad.MaxLanes}
+	sharedRate  = limit.Rate{PerSecond: 20000, Burst: 40000}
 )

@@ -21,9 +21,6 @@ type Counters struct {
 	SetupTime       Histogram    `json:"setup_time"`
 }
 
-// Counters returns the totals.
-func (e *Engine) Counters() Counters { return e.counters }
-
 // MessageCounts counts messages by type.
 type MessageCounts struct {
 	REQ  uint64 `json:"req"`

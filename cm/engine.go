@@ -1,49 +1,28 @@
 package cm
 
 import (
-	"math/rand/v2"
 	"slices"
 
-	"ipoibd/internal/limit"
 	"ipoibd/internal/mad"
+	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
 // Engine is the communication manager of one link. It is not safe for
 // concurrent use.
 type Engine struct {
-	config   Config
-	random   rand.PCG
-	shutdown bool
-
-	peers    map[Peer]*peer
-	schedule schedule
-	// byQPN holds every QPN in use. The value is nil during time-wait.
-	byQPN map[roce.QPN]*conn
-	lanes [mad.MaxLanes]laneUse
-	limit limit.Bucket
-	// nextSteer is the steer of the next peer's lane 0.
-	nextSteer int
-
-	mads     queue[outgoing]
-	events   queue[Event]
-	counters Counters
-}
-
-type outgoing struct {
-	to   Peer
-	data []byte
+	config   *Config
+	peers    peerTable
+	machine  *machine
+	dialler  dialler
+	listener listener
 }
 
 // New returns an engine that listens and knows no peer.
 func New(config Config) *Engine {
 	config.Lanes = min(max(config.Lanes, 1), mad.MaxLanes)
-	e := &Engine{config: config, peers: map[Peer]*peer{}, byQPN: map[roce.QPN]*conn{}}
-	e.random.Seed(config.Seed, uint64(config.Instance)<<32|uint64(config.QPN))
-	for i := range e.lanes {
-		e.lanes[i].nextSerial = uint16(e.random.Uint64())
-	}
-	return e
+	m := newMachine(&config)
+	return &Engine{config: &config, peers: newPeerTable(config.Workers), machine: m, dialler: dialler{m}, listener: listener{m: m}}
 }
 
 // Reconfigure changes what later connections are offered.
@@ -57,10 +36,10 @@ func (e *Engine) Reconfigure(receiveMTU int, class roce.TrafficClass, window int
 // Lanes are then kept filled until Disconnect, or until the peer disconnects in
 // its turn. So after a Closed event, call it again if traffic is still waiting.
 func (e *Engine) Connect(now roce.Time, id Peer, udQPN roce.QPN, maxMTU roce.PathMTU) {
-	if e.config.Datagram || e.shutdown || maxMTU < roce.MinPathMTU {
+	if e.config.Datagram || e.listener.shut || maxMTU < roce.MinPathMTU {
 		return
 	}
-	p := e.peerFor(id)
+	p := e.seat(now, id)
 	if p == nil {
 		return
 	}
@@ -75,8 +54,8 @@ func (e *Engine) Connect(now roce.Time, id Peer, udQPN roce.QPN, maxMTU roce.Pat
 
 // Confirm reports that data arrived on a connection, which stands in for its RTU.
 func (e *Engine) Confirm(now roce.Time, local roce.QPN) {
-	if c := e.byQPN[local]; c != nil && c.state == repSent {
-		e.establish(now, c)
+	if c := e.machine.qpns.conn(local); c != nil && c.state == repSent {
+		e.machine.establish(now, c)
 		e.settle(now, c.peer)
 	}
 }
@@ -84,15 +63,15 @@ func (e *Engine) Confirm(now roce.Time, local roce.QPN) {
 // Fail reports that a connection's QP has died. The peer is told, and the lane
 // is filled again.
 func (e *Engine) Fail(now roce.Time, local roce.QPN, cause error) {
-	c := e.byQPN[local]
+	c := e.machine.qpns.conn(local)
 	if c == nil || !c.open() {
 		return
 	}
 	p := c.peer
-	e.close(now, c, cause)
+	e.machine.close(now, c, cause)
 	if !c.ReceiveOnly {
 		p.wanted = p.wanted || c.Extended && p.known
-		e.backOff(now, p)
+		e.machine.backOff(now, p)
 	}
 	e.settle(now, p)
 }
@@ -100,26 +79,43 @@ func (e *Engine) Fail(now roce.Time, local roce.QPN, cause error) {
 // Disconnect closes every connection to a peer and stops dialling it. It clears
 // back-off and any path MTU that the peer asked for. Connect may follow at once.
 func (e *Engine) Disconnect(now roce.Time, id Peer, cause error) {
-	if p := e.peers[id]; p != nil {
-		e.disconnect(now, p, cause)
+	if p := e.peers.find(id); p != nil {
+		e.machine.disconnect(now, p, cause)
 		e.settle(now, p)
 	}
 }
 
 // Forget is Disconnect, and drops what was learnt about the peer.
 func (e *Engine) Forget(now roce.Time, id Peer) {
-	if p := e.peers[id]; p != nil {
-		e.disconnect(now, p, errForgotten)
+	if p := e.peers.find(id); p != nil {
+		e.machine.disconnect(now, p, errForgotten)
 		p.history = history{}
+		e.settle(now, p)
+	}
+}
+
+// Disown reports that a peer sends to a QPN that is not in use, as it does when
+// it still holds a connection to an earlier run of this host. The engine makes
+// the peer close that connection. For one time-wait, further calls for the same
+// QPN do nothing.
+func (e *Engine) Disown(now roce.Time, id Peer, local roce.QPN) {
+	ours := qpn.HasPrefix(local, e.config.QPNPrefix) && qpn.IsUnicast(local)
+	if !ours || e.machine.qpns.taken(local) || e.listener.shut {
+		return
+	}
+	if p := e.peers.findOrAdd(id); p != nil {
+		if e.listener.limiter.admit(now, &p.budget) {
+			e.dialler.disown(now, p, local)
+		}
 		e.settle(now, p)
 	}
 }
 
 // Shutdown disconnects every peer and accepts nothing more.
 func (e *Engine) Shutdown(now roce.Time) {
-	e.shutdown = true
-	for _, p := range slices.Clone(e.schedule) {
-		e.disconnect(now, p, errShutdown)
+	e.listener.shut = true
+	for _, p := range slices.Clone(e.peers.all()) {
+		e.machine.disconnect(now, p, errShutdown)
 		e.settle(now, p)
 	}
 }
@@ -127,52 +123,56 @@ func (e *Engine) Shutdown(now roce.Time) {
 // Quiet reports whether no connection is left, so that every DREQ has been
 // answered or given up.
 func (e *Engine) Quiet() bool {
-	return !slices.ContainsFunc(e.schedule, func(p *peer) bool { return len(p.conns) > 0 })
+	return !slices.ContainsFunc(e.peers.all(), func(p *peer) bool { return len(p.conns) > 0 })
 }
 
 // Deadline returns when Advance is next needed.
-func (e *Engine) Deadline() roce.Time {
-	if len(e.schedule) == 0 {
-		return roce.Never
-	}
-	return e.schedule[0].deadline
-}
+func (e *Engine) Deadline() roce.Time { return e.peers.deadline() }
 
 // Advance fires the timers that are due.
 func (e *Engine) Advance(now roce.Time) {
-	for len(e.schedule) > 0 && e.Deadline() <= now && e.Deadline() != roce.Never {
-		p := e.schedule[0]
-		for _, c := range slices.Clone(p.conns) {
-			if c.state != gone && c.deadline <= now {
-				e.timeout(now, c)
-			}
-		}
+	for p := e.peers.due(now); p != nil; p = e.peers.due(now) {
+		e.machine.advance(now, p)
 		e.settle(now, p)
 	}
 }
 
 // NextMAD returns the next message to send from QP1 to the peer's QP1.
 func (e *Engine) NextMAD() (Peer, []byte, bool) {
-	m, ok := e.mads.pop()
+	m, ok := e.machine.out.mads.pop()
 	return m.to, m.data, ok
 }
 
 // NextEvent returns the next event. None is ever dropped, so they must be drained.
-func (e *Engine) NextEvent() (Event, bool) { return e.events.pop() }
+func (e *Engine) NextEvent() (Event, bool) { return e.machine.out.events.pop() }
 
-func (e *Engine) disconnect(now roce.Time, p *peer, cause error) {
-	for _, c := range slices.Clone(p.conns) {
-		if c.state != dreqSent && c.state != gone {
-			c.final = true
-			e.close(now, c, cause)
-		}
+// seat finds or adds a peer that a connection is about to be made with. In a
+// full table it takes the place of a stranger, and is nil only if there is none.
+func (e *Engine) seat(now roce.Time, id Peer) *peer {
+	if p := e.peers.findOrAdd(id); p != nil {
+		return p
 	}
-	p.dialling = dialling{}
+	if stranger := e.peers.stranger(e.machine.dice.Uint64()); stranger != nil {
+		e.machine.abandon(now, stranger)
+		e.peers.remove(stranger)
+	}
+	return e.peers.findOrAdd(id)
 }
 
-func (e *Engine) emit(kind EventKind, c *conn, cause error) {
-	if cause != nil {
-		c.peer.lastError = cause
+// settle ends every operation on a peer: it does what has become due, and
+// works out when to look again.
+func (e *Engine) settle(now roce.Time, p *peer) {
+	e.machine.expire(now, p)
+	deadline := min(e.dialler.fill(now, p), p.timeWaits.deadline())
+	for _, c := range p.conns {
+		deadline = min(deadline, c.deadline)
 	}
-	e.events.push(Event{Kind: kind, Peer: c.peer.id, Conn: c.Conn, Err: cause})
+	if !p.known && len(p.conns) == 0 && deadline == roce.Never {
+		// Dropping it any sooner would give it a fresh budget.
+		if deadline = p.budget.fullAt(); deadline <= now {
+			e.peers.remove(p)
+			return
+		}
+	}
+	e.peers.reschedule(p, deadline)
 }

@@ -98,7 +98,7 @@ func TestUnacceptableREQ(t *testing.T) {
 			}
 			s.pass(time.Second)
 			s.wantIdle("nothing is opened")
-			equal(s, "peers kept", len(s.peers), 0)
+			equal(s, "peers kept", len(s.peers.byID), 0)
 		})
 	}
 }
@@ -174,8 +174,8 @@ func TestUnconfirmedREP(t *testing.T) {
 	equal(s, "cause", s.wantEvent("retries run out", Closed).Err, errNoRTU)
 	want[*mad.DREQ](s, "the peer may have sent RTUs, and hold the connection")
 	s.pass(time.Minute)
-	equal(s, "peers kept", len(s.peers), 0)
-	equal(s, "QPNs kept", len(s.byQPN), 0)
+	equal(s, "peers kept", len(s.peers.byID), 0)
+	equal(s, "QPNs kept", len(s.machine.qpns.conns), 0)
 }
 
 func TestMRA(t *testing.T) {
@@ -222,7 +222,7 @@ func TestTimeWait(t *testing.T) {
 	s.pass(4 * time.Second)
 	s.write(req)
 	s.wantREJ("a late copy is not a new REQ", mad.ReasonStale)
-	s.lanes[0].nextSerial--
+	s.machine.qpns.lastSerial[0]--
 	if _, next := s.offer(0); next.QPN == rep.QPN {
 		t.Error("a QPN was reused during its time-wait")
 	}

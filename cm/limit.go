@@ -1,26 +1,21 @@
 package cm
 
-import "ipoibd/roce"
+import (
+	"ipoibd/internal/limit"
+	"ipoibd/roce"
+)
 
-// admit charges for a message that belongs to no connection. The source pays
-// first, so that its excess takes nothing from the others.
-func (e *Engine) admit(now roce.Time, p *peer) bool {
-	return p.limit.Take(now, peerRate, 1) && e.limit.Take(now, totalRate, 1)
+// limiter bounds the work spent on messages that belong to no connection.
+type limiter struct{ shared limit.Bucket }
+
+// budget is one peer's account with the limiter.
+type budget struct{ most, assured limit.Bucket }
+
+// admit charges a peer for one message. Enough for a healthy peer is assured, so
+// only those that send more than that compete for the shared rate.
+func (l *limiter) admit(now roce.Time, b *budget) bool {
+	return b.most.Take(now, peerRate, 1) && (b.assured.Take(now, assuredRate, 1) || l.shared.Take(now, sharedRate, 1))
 }
 
-// laneUse counts what one lane number holds, over all peers.
-type laneUse struct {
-	halfOpen, closing, waiting int
-	nextSerial                 uint16
-}
-
-// tally adds n to the count that c's state belongs to.
-func (e *Engine) tally(c *conn, n int) {
-	switch c.state {
-	case repSent:
-		e.lanes[c.Lane].halfOpen += n
-	case dreqSent:
-		e.lanes[c.Lane].closing += n
-	default:
-	}
-}
+// fullAt returns when b is as good as new.
+func (b *budget) fullAt() roce.Time { return max(b.most.FullAt(), b.assured.FullAt()) }

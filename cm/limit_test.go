@@ -13,30 +13,33 @@ import (
 // checkBooks compares the engine's running totals with what it really holds.
 func (s *script) checkBooks() {
 	s.Helper()
-	var use [mad.MaxLanes]laneUse
+	var use [mad.MaxLanes]laneLoad
 	qpns := 0
-	for _, p := range s.schedule {
+	for _, p := range s.peers.all() {
 		for _, c := range p.conns {
 			use[c.Lane].halfOpen += int(bit(c.state == repSent))
 			use[c.Lane].closing += int(bit(c.state == dreqSent))
 			qpns++
 		}
-		for _, r := range p.waiting {
-			use[r.lane].waiting++
+		for _, r := range p.timeWaits {
+			use[r.lane].timeWaits++
 			qpns += int(bit(r.localQPN != 0))
 		}
-		if len(p.conns) > maxClosingPerPeer+2*mad.MaxLanes+2*maxPlain || len(p.waiting) > maxWaitingPerPeer {
-			s.Fatalf("one peer has %d connections and %d time-waits", len(p.conns), len(p.waiting))
+		if len(p.conns) > maxClosingPerPeer+2*mad.MaxLanes+2*maxPlain || len(p.timeWaits) > maxWaitingPerPeer {
+			s.Fatalf("one peer has %d connections and %d time-waits", len(p.conns), len(p.timeWaits))
 		}
 	}
 	for lane, u := range use {
-		u.nextSerial = s.lanes[lane].nextSerial
-		if u != s.lanes[lane] || u.halfOpen > maxHalfOpenPerLane || u.closing > maxClosingPerLane || u.waiting > maxWaitingPerLane {
-			s.Fatalf("lane %d holds %+v, and is booked as %+v", lane, u, s.lanes[lane])
+		if u != s.machine.lanes[lane] || u.halfOpen > crowdedLane+len(s.peers.byID) || u.closing > maxClosingPerLane || u.timeWaits > maxWaitingPerLane {
+			s.Fatalf("lane %d holds %+v, and is booked as %+v", lane, u, s.machine.lanes[lane])
 		}
 	}
-	if qpns != len(s.byQPN) || len(s.peers) != len(s.schedule) || len(s.peers) > maxPeers {
-		s.Fatalf("%d QPNs are booked as %d; %d peers, %d scheduled", qpns, len(s.byQPN), len(s.peers), len(s.schedule))
+	bySteer := 0
+	for _, n := range s.machine.qpns.bySteer {
+		bySteer += n
+	}
+	if qpns != bySteer || qpns != len(s.machine.qpns.conns) || len(s.peers.byID) != len(s.peers.schedule) || len(s.peers.byID) > maxPeers {
+		s.Fatalf("%d QPNs are booked as %d; %d peers, %d scheduled", qpns, len(s.machine.qpns.conns), len(s.peers.byID), len(s.peers.schedule))
 	}
 }
 
@@ -63,24 +66,57 @@ func TestFloodFromOneSource(t *testing.T) {
 	s.accepted(0)
 }
 
-func TestFloodFromManySources(t *testing.T) {
-	s := newScript(t, 1)
-	s.accepted(0)
-	victim, errs := s.id, map[error]int{}
-	for i := range 60_000 {
-		s.id.Remote = gid(3 + i/6)
-		errs[s.try(s.req(0))]++
+// Each crowd uses up one thing that all peers share. A newcomer must still
+// connect at its first attempt, whichever end dials.
+func TestNoCrowdKeepsANewcomerOut(t *testing.T) {
+	request := func(s *script) { _ = s.try(s.req(0)) }
+	for name, crowd := range map[string]struct {
+		peers, times int
+		act          func(*script)
+	}{
+		"the rate":              {40, 2000, func(s *script) { _ = s.try(&mad.DREQ{Header: mad.Header{LocalCommID: 1}}) }},
+		"half-open connections": {1000, 6, request},
+		"the table of peers":    {maxPeers + 2000, 2, request},
+		"a lane's QPNs":         {4200, maxPlain, func(s *script) { s.accepted(0) }},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScript(t, 1)
+			s.accepted(0)
+			old := s.id
+			for i := range crowd.peers * crowd.times {
+				s.id.Remote = gid(5 + i/crowd.times)
+				crowd.act(s)
+				s.discard()
+			}
+			s.checkBooks()
+
+			s.id.Remote = gid(3)
+			s.write(s.req(0))
+			s.write(&mad.RTU{Header: want[*mad.REP](s, "a newcomer's REQ is accepted").Reply()})
+			equal(s, "accepted", s.inState(StateEstablished), 1)
+			s.id.Remote = gid(4)
+			s.connect()
+			s.write(s.rep(want[*mad.REQ](s, "a newcomer is dialled")))
+			equal(s, "dialled", s.inState(StateEstablished), 1)
+
+			s.pass(time.Minute)
+			s.checkBooks()
+			s.id = old
+			equal(s, "established before the crowd came", s.inState(StateEstablished), 1)
+			equal(s, "stranger left afterwards", s.peers.stranger(0), nil)
+		})
+	}
+}
+
+func TestNoisyPeersShareOneRate(t *testing.T) {
+	const peers = 100
+	s, served := newScript(t, 1), 0
+	for i := range peers * peerRate.Burst {
+		s.id.Remote = gid(2 + i%peers)
+		served += int(bit(s.try(&mad.DREQ{Header: mad.Header{LocalCommID: 1}}) == nil))
 		s.discard()
 	}
-	s.checkBooks()
-	if errs[ErrRate] == 0 || errs[ErrLimit] == 0 {
-		t.Errorf("outcomes %v: want both the rate and the tables limited", errs)
-	}
-	s.pass(time.Minute)
-	s.id = victim
-	equal(s, "established", s.inState(StateEstablished), 1)
-	equal(s, "peers afterwards", len(s.peers), 1)
-	equal(s, "QPNs afterwards", len(s.byQPN), 1)
+	equal(s, "served at once", served, sharedRate.Burst+peers*assuredRate.Burst)
 }
 
 func TestLimitsLieAboveRealUse(t *testing.T) {
@@ -139,8 +175,8 @@ func play(t *testing.T, program []byte) {
 	}
 	s.Forget(s.now, s.id)
 	s.pass(time.Minute)
-	if len(s.peers)+len(s.byQPN) != 0 {
-		t.Fatalf("%d peers and %d QPNs are left", len(s.peers), len(s.byQPN))
+	if len(s.peers.byID)+len(s.machine.qpns.conns) != 0 {
+		t.Fatalf("%d peers and %d QPNs are left", len(s.peers.byID), len(s.machine.qpns.conns))
 	}
 }
 

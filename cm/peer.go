@@ -1,33 +1,33 @@
 package cm
 
 import (
-	"container/heap"
+	"slices"
 
-	"ipoibd/internal/limit"
 	"ipoibd/internal/mad"
 	"ipoibd/roce"
 )
 
 // peer is everything held for one remote port.
 type peer struct {
-	id      Peer
-	conns   []*conn   // oldest first
-	waiting []remnant // likewise
-	maxMTU  roce.PathMTU
-	limit   limit.Bucket
-	// steer goes into the QPN of lane 0, and counts up from there.
+	id        Peer
+	conns     []*conn // oldest first
+	timeWaits timeWaits
+	maxMTU    roce.PathMTU
+	budget    budget
+	// steer picks the worker for lane 0. Further lanes go to the following ones.
 	steer int
 	dialling
 	history
 
+	// These belong to the peerTable.
 	deadline roce.Time
-	place    int // in the schedule
+	place    int
 }
 
 // history is what is known of a peer until Forget.
 type history struct {
 	// known is set once the peer has been dialled or has confirmed a
-	// connection. Any other is dropped when nothing is left to wait for.
+	// connection. Any other is a stranger, and is dropped when its timers end.
 	known bool
 	qpn   roce.QPN
 	// linux says to dial Linux's service ID first.
@@ -45,6 +45,8 @@ type incarnation struct {
 	instance uint32
 }
 
+// setQPN notes the peer's UD QPN. If that is new, it is another stack, and
+// how dialling the last one went says nothing of it.
 func (p *peer) setQPN(qpn roce.QPN) {
 	if p.qpn != 0 && p.qpn != qpn {
 		p.linux, p.dialling = false, dialling{wanted: p.wanted}
@@ -78,61 +80,41 @@ func (p *peer) count(match func(*conn) bool) (n int) {
 	return n
 }
 
-// peerFor finds or adds a peer. It returns nil if the table is full.
-func (e *Engine) peerFor(id Peer) *peer {
-	p := e.peers[id]
-	if p == nil && len(e.peers) < maxPeers {
-		p = &peer{id: id, steer: e.nextSteer, deadline: roce.Never}
-		e.nextSteer = (e.nextSteer + 1) % max(e.config.Workers, 1)
-		e.peers[id] = p
-		heap.Push(&e.schedule, p)
+// addressee returns the connection that m names, or nil. It takes both IDs to
+// name one, as soon as both are known.
+func (p *peer) addressee(m mad.Message) *conn {
+	h := m.Head()
+	if rej, ok := m.(*mad.REJ); ok && h.RemoteCommID == 0 && rej.Reason == mad.ReasonTimeout {
+		return p.byRemoteID(rej.GUID(), h.LocalCommID) // withdrawn before our REP arrived
 	}
-	return p
+	c := p.byLocalID(h.RemoteCommID)
+	if c == nil || c.state != reqSent && c.remoteID != h.LocalCommID {
+		return nil
+	}
+	return c
 }
 
-// settle ends every operation on a peer: it does what has become due, and
-// works out when to look again.
-func (e *Engine) settle(now roce.Time, p *peer) {
-	e.expire(now, p)
-	p.deadline = e.fill(now, p)
-	for _, c := range p.conns {
-		p.deadline = min(p.deadline, c.deadline)
-	}
-	if len(p.waiting) > 0 {
-		p.deadline = min(p.deadline, p.waiting[0].until)
-	}
-	if !p.known && len(p.conns) == 0 && len(p.waiting) == 0 {
-		if p.limit.FullAt() <= now {
-			delete(e.peers, p.id)
-			heap.Remove(&e.schedule, p.place)
-			return
+func (p *peer) byLocalID(id mad.CommID) *conn {
+	return p.find(func(c *conn) bool { return c.localID == id })
+}
+
+// byRemoteID returns the newest connection that the peer dialled under this ID.
+func (p *peer) byRemoteID(guid mad.GUID, id mad.CommID) *conn {
+	for _, c := range slices.Backward(p.conns) {
+		if !c.Active && c.remoteID == id && c.remoteGUID == guid {
+			return c
 		}
-		p.deadline = p.limit.FullAt()
 	}
-	heap.Fix(&e.schedule, p.place)
+	return nil
 }
 
-// schedule is a heap of all peers by deadline.
-type schedule []*peer
-
-func (s schedule) Len() int           { return len(s) }
-func (s schedule) Less(i, j int) bool { return s[i].deadline < s[j].deadline }
-
-func (s schedule) Swap(i, j int) {
-	s[i], s[j] = s[j], s[i]
-	s[i].place, s[j].place = i, j
-}
-
-func (s *schedule) Push(x any) {
-	p := x.(*peer)
-	p.place = len(*s)
-	*s = append(*s, p)
-}
-
-func (s *schedule) Pop() any {
-	last := len(*s) - 1
-	p := (*s)[last]
-	(*s)[last] = nil
-	*s = (*s)[:last]
-	return p
+// freeCommID draws an ID that the peer cannot take for another. Messages are
+// only ever looked up among their sender's connections.
+func (p *peer) freeCommID(dice *dice) mad.CommID {
+	for {
+		id := mad.CommID(dice.Uint64())
+		if id != 0 && p.byLocalID(id) == nil && !p.timeWaits.holds(id) {
+			return id
+		}
+	}
 }

@@ -60,7 +60,7 @@ func TestOneREJ28IsALostCrossing(t *testing.T) {
 func TestRefusalByREJ28(t *testing.T) {
 	s := newScript(t, 1)
 	s.connect()
-	for s.events.len() == 0 {
+	for s.machine.out.events.len() == 0 {
 		s.untilSent()
 		s.reject(want[*mad.REQ](s, "it is redialled"), mad.ReasonConsumer)
 	}

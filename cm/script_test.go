@@ -86,14 +86,14 @@ func (s *script) pass(d time.Duration) {
 // untilSent lets time go by until there is a message, and returns how much.
 func (s *script) untilSent() (d time.Duration) {
 	s.Helper()
-	for s.mads.len() == 0 {
+	for s.machine.out.mads.len() == 0 {
 		d += s.wake()
 	}
 	return d
 }
 
 func (s *script) discard() {
-	s.mads, s.events = queue[outgoing]{}, queue[Event]{}
+	s.machine.out.mads, s.machine.out.events = queue[outgoing]{}, queue[Event]{}
 }
 
 // req returns a fresh REQ from the peer.

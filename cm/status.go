@@ -28,9 +28,12 @@ type PeerStatus struct {
 	LastError string
 }
 
+// Counters returns the totals.
+func (e *Engine) Counters() Counters { return e.machine.out.counters }
+
 // Status returns a snapshot of a peer. It is empty for an unknown one.
 func (e *Engine) Status(id Peer) PeerStatus {
-	p := e.peers[id]
+	p := e.peers.find(id)
 	if p == nil {
 		return PeerStatus{}
 	}

@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"ipoibd/internal/mad"
-	"ipoibd/internal/qpn"
 	"ipoibd/roce"
 )
 
@@ -20,75 +19,42 @@ type remnant struct {
 	lane   uint8
 }
 
-// remember starts a time-wait. Cutting one short at a bound costs only a needless
-// exchange: a late REQ then gets a REP, which its sender rejects.
-func (e *Engine) remember(now roce.Time, p *peer, r remnant) {
-	use := &e.lanes[r.lane]
-	if use.waiting >= maxWaitingPerLane {
-		return
-	}
-	if len(p.waiting) >= maxWaitingPerPeer {
-		e.release(p)
-	}
-	use.waiting++
-	if r.localQPN != 0 {
-		e.byQPN[r.localQPN] = nil
-	}
+// timeWaits are one peer's remnants, oldest first.
+type timeWaits []remnant
+
+func (w *timeWaits) push(now roce.Time, r remnant) {
 	r.until = now.Add(timeWait)
-	p.waiting = append(p.waiting, r)
+	*w = append(*w, r)
 }
 
-func (e *Engine) expire(now roce.Time, p *peer) {
-	for len(p.waiting) > 0 && p.waiting[0].until <= now {
-		e.release(p)
+func (w *timeWaits) pop() remnant {
+	r := (*w)[0]
+	if *w = (*w)[1:]; len(*w) == 0 {
+		*w = nil // gives the memory back
 	}
+	return r
 }
 
-// release ends a peer's oldest time-wait.
-func (e *Engine) release(p *peer) {
-	r := p.waiting[0]
-	e.lanes[r.lane].waiting--
-	delete(e.byQPN, r.localQPN)
-	if p.waiting = p.waiting[1:]; len(p.waiting) == 0 {
-		p.waiting = nil
+// deadline returns when the oldest ends.
+func (w *timeWaits) deadline() roce.Time {
+	if len(*w) == 0 {
+		return roce.Never
 	}
+	return (*w)[0].until
 }
 
-// remnantOf returns what an earlier copy of req left, or nil. It asks more than
-// the communication ID to match, for the sake of peers that reuse one.
-func (p *peer) remnantOf(req *mad.REQ) *remnant {
-	for i := range p.waiting {
-		if r := &p.waiting[i]; r.remoteID == req.LocalCommID && r.transaction == req.TransactionID && r.remoteQPN == req.QPN {
+// ofREQ returns what an earlier copy of req left, or nil. More than the
+// communication ID must match, because some peers reuse one.
+func (w *timeWaits) ofREQ(req *mad.REQ) *remnant {
+	for i := range *w {
+		if r := &(*w)[i]; r.remoteID == req.LocalCommID && r.transaction == req.TransactionID && r.remoteQPN == req.QPN {
 			return r
 		}
 	}
 	return nil
 }
 
-func (p *peer) inTimeWait(local mad.CommID) bool {
-	return local != 0 && slices.ContainsFunc(p.waiting, func(r remnant) bool { return r.localID == local })
-}
-
-// freeCommID draws an ID that the peer cannot take for another. Messages are
-// only ever looked up among their sender's connections.
-func (e *Engine) freeCommID(p *peer) mad.CommID {
-	for {
-		id := mad.CommID(e.random.Uint64())
-		if id != 0 && p.byLocalID(id) == nil && !p.inTimeWait(id) {
-			return id
-		}
-	}
-}
-
-// freeQPN goes round a lane's QPNs, so that each rests as long as it can.
-func (e *Engine) freeQPN(p *peer, lane int) (roce.QPN, bool) {
-	use := &e.lanes[lane]
-	for range qpn.Serials {
-		use.nextSerial++
-		q := qpn.Make(e.config.QPNPrefix, use.nextSerial, p.steer+lane)
-		if _, taken := e.byQPN[q]; !taken && qpn.IsUnicast(q) && q != e.config.QPN {
-			return q, true
-		}
-	}
-	return 0, false
+// holds reports whether a communication ID of ours is in time-wait.
+func (w *timeWaits) holds(local mad.CommID) bool {
+	return local != 0 && slices.ContainsFunc(*w, func(r remnant) bool { return r.localID == local })
 }

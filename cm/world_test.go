@@ -69,25 +69,26 @@ func (s search) boot(i, run int) *node {
 }
 
 func (h *node) conns() []*conn {
-	if p := h.engine.peers[h.peer]; p != nil {
+	if p := h.engine.peers.find(h.peer); p != nil {
 		return p.conns
 	}
 	return nil
 }
 
 func (h *node) clone() *node {
-	n, e := *h, *h.engine
+	n, e, m := *h, *h.engine, *h.engine.machine
+	e.machine, e.dialler.m, e.listener.m = &m, &m, &m
 	n.engine, n.qps = &e, slices.Clone(h.qps)
-	e.peers, e.schedule, e.byQPN = map[Peer]*peer{}, nil, maps.Clone(e.byQPN)
-	e.mads, e.events = queue[outgoing]{}, queue[Event]{}
-	if old := h.engine.peers[h.peer]; old != nil {
+	e.peers, m.qpns.conns = newPeerTable(1), maps.Clone(m.qpns.conns)
+	m.out.mads, m.out.events = queue[outgoing]{}, queue[Event]{}
+	if old := h.engine.peers.find(h.peer); old != nil {
 		p := *old
-		p.conns, p.waiting = slices.Clone(p.conns), slices.Clone(p.waiting)
+		p.conns, p.timeWaits = slices.Clone(p.conns), slices.Clone(p.timeWaits)
 		for i, old := range p.conns {
 			c := *old
-			c.peer, p.conns[i], e.byQPN[c.LocalQPN] = &p, &c, &c
+			c.peer, p.conns[i], m.qpns.conns[c.LocalQPN] = &p, &c, &c
 		}
-		e.peers[h.peer], e.schedule = &p, schedule{&p}
+		e.peers.byID[h.peer], e.peers.schedule = &p, schedule{&p}
 	}
 	return &n
 }
@@ -110,7 +111,7 @@ func (h *node) observe() {
 			h.err = errEvents
 		}
 	}
-	if p := h.engine.peers[h.peer]; p != nil && p.count((*conn).open) != len(h.qps) {
+	if p := h.engine.peers.find(h.peer); p != nil && p.count((*conn).open) != len(h.qps) {
 		h.err = errEvents
 	}
 }
@@ -155,7 +156,7 @@ func (s search) moves(w *world) (moves []move) {
 		if !h.dialled {
 			add(connect, i, 0, false)
 		}
-		p, other := h.engine.peers[h.peer], w.hosts[1-i]
+		p, other := h.engine.peers.find(h.peer), w.hosts[1-i]
 		if p == nil {
 			continue
 		}
@@ -173,10 +174,10 @@ func (s search) moves(w *world) (moves []move) {
 			add(failQP, i, j, busy || !orphan)
 		}
 		// While it backs off, fill changes nothing and says whether a lane is empty.
-		if p.notBefore > frozen && (h.engine.fill(frozen, p) != roce.Never || s.wantsAnother(p)) {
+		if p.notBefore > frozen && (h.engine.dialler.fill(frozen, p) != roce.Never || s.wantsAnother(p)) {
 			add(redial, i, 0, busy)
 		}
-		if slices.ContainsFunc(p.waiting, func(r remnant) bool { return w.request(i, r.remoteID) != nil }) {
+		if slices.ContainsFunc(p.timeWaits, func(r remnant) bool { return w.request(i, r.remoteID) != nil }) {
 			add(endTimeWait, i, 0, true)
 		}
 	}
@@ -203,7 +204,7 @@ func (s search) apply(w world, m move) world {
 		return w
 	}
 	h := w.hosts[m.host].clone()
-	e, p := h.engine, h.engine.peers[h.peer]
+	e, p := h.engine, h.engine.peers.find(h.peer)
 	switch m.action {
 	case connect:
 		h.dialled = true
@@ -216,8 +217,8 @@ func (s search) apply(w world, m move) world {
 	case redial:
 		p.notBefore, p.deadline = frozen, frozen
 	case endTimeWait:
-		for i := range p.waiting {
-			p.waiting[i].until, p.deadline = frozen, frozen
+		for i := range p.timeWaits {
+			p.timeWaits[i].until, p.deadline = frozen, frozen
 		}
 	case failQP:
 		e.Fail(frozen, p.conns[m.index].LocalQPN, errTest)
@@ -230,8 +231,8 @@ func (s search) apply(w world, m move) world {
 		_ = e.Receive(frozen, h.peer, 1024, data) // strays are expected
 	}
 	e.Advance(frozen)
-	for p = e.peers[h.peer]; s.wantsAnother(p) && p.notBefore <= frozen; {
-		e.dial(frozen, p, 0)
+	for p = e.peers.find(h.peer); s.wantsAnother(p) && p.notBefore <= frozen; {
+		e.dialler.dial(frozen, p, 0)
 	}
 	h.observe()
 	for _, data, ok := e.NextMAD(); ok; _, data, ok = e.NextMAD() {
@@ -283,7 +284,7 @@ func (w *world) fingerprint(b []byte) []byte {
 	b = append(b, byte(w.faults), byte(w.restarts))
 	for _, h := range w.hosts {
 		b = append(b, byte(h.engine.config.Instance), bit(h.dialled), bit(h.err != nil))
-		if p := h.engine.peers[h.peer]; p != nil {
+		if p := h.engine.peers.find(h.peer); p != nil {
 			b = append(b, bit(p.wanted), bit(p.notBefore > frozen), byte(p.confirmed.instance))
 		}
 		conns := append(make([]*conn, 0, 16), h.conns()...)
@@ -307,8 +308,8 @@ func (w *world) fingerprint(b []byte) []byte {
 	// A time-wait matters only while its REQ is under way or may be resent.
 	for i, h := range w.hosts {
 		var reasons [64]byte
-		if p := h.engine.peers[h.peer]; p != nil {
-			for _, r := range p.waiting {
+		if p := h.engine.peers.find(h.peer); p != nil {
+			for _, r := range p.timeWaits {
 				if slices.Contains(ids[1:], r.remoteID) && w.request(i, r.remoteID) != nil {
 					reasons[ids.known(r.remoteID)] = byte(r.reason)
 				}

@@ -1,0 +1,62 @@
+package cm
+
+import (
+	"ipoibd/internal/mad"
+	"ipoibd/internal/qpn"
+	"ipoibd/roce"
+)
+
+// qpnTable hands out the QPNs of a link's connections. Package qpn has their layout.
+type qpnTable struct {
+	prefix uint8
+	// ud is the link's UD QPN, which no connection may have.
+	ud roce.QPN
+	// conns has every QPN in use. The value is nil during time-wait.
+	conns      map[roce.QPN]*conn
+	bySteer    [qpn.Steers]int
+	lastSerial [mad.MaxLanes]uint16
+}
+
+func newQPNTable(prefix uint8, ud roce.QPN, dice *dice) qpnTable {
+	t := qpnTable{prefix: prefix, ud: ud, conns: map[roce.QPN]*conn{}}
+	for lane := range t.lastSerial {
+		t.lastSerial[lane] = uint16(dice.Uint64())
+	}
+	return t
+}
+
+// pick returns a free QPN. Serials go round, so that each rests as long as it
+// can. If other peers have nearly used up the steer that is asked for, the next
+// one serves: a connection on another worker is better than none.
+func (t *qpnTable) pick(lane, steer int) (roce.QPN, bool) {
+	const nearlyAll = qpn.Serials * 15 / 16
+	for i := range qpn.Steers {
+		s := (steer + i) % qpn.Steers
+		for t.bySteer[s] < nearlyAll {
+			t.lastSerial[lane]++
+			if q := qpn.Make(t.prefix, t.lastSerial[lane], s); !t.taken(q) && qpn.IsUnicast(q) && q != t.ud {
+				return q, true
+			}
+		}
+	}
+	return 0, false
+}
+
+// take marks a free QPN as c's or, if c is nil, as in time-wait.
+func (t *qpnTable) take(q roce.QPN, c *conn) {
+	t.conns[q] = c
+	t.bySteer[qpn.Steer(q)]++
+}
+
+func (t *qpnTable) free(q roce.QPN) {
+	delete(t.conns, q)
+	t.bySteer[qpn.Steer(q)]--
+}
+
+func (t *qpnTable) taken(q roce.QPN) bool {
+	_, taken := t.conns[q]
+	return taken
+}
+
+// conn returns the connection that has this QPN, or nil.
+func (t *qpnTable) conn(q roce.QPN) *conn { return t.conns[q] }
