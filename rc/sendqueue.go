@@ -16,6 +16,9 @@ const (
 
 	// flowQuantum is a flow's turn. A flow that sends less between two rounds is sparse.
 	flowQuantum = 8 << 10
+	// sparseBacklog is the memory up to which a flow is not to blame for its delay.
+	// It has only waited for another flow's long message, or for the path.
+	sparseBacklog = 2 * flowQuantum
 )
 
 // flow is the backlog of one flow. It exists only while it is on a flowList.
@@ -73,9 +76,11 @@ func (s *sendQueue) push(now roce.Time, m *Message) {
 	}
 }
 
+func flowKey(hash uint32) uint32 { return hash * 0x9e3779b1 >> (32 - flowBits) }
+
 // flowOf finds a flow, or makes it active.
 func (s *sendQueue) flowOf(hash uint32) *flow {
-	key := hash * 0x9e3779b1 >> (32 - flowBits)
+	key := flowKey(hash)
 	chain := &s.chains[key%flowChains]
 	for f := *chain; f != nil; f = f.chain {
 		if f.key == key {
@@ -140,13 +145,8 @@ func (s *sendQueue) pop(now roce.Time) *Message {
 			list = &s.old
 		}
 		f := list.head
-		if f.len > 0 && (f.deficit > 0 || f.len == s.len) {
-			m := s.control(now, f)
-			f.deficit = max(f.deficit-len(m.Data), -MaxMessage)
-			if s.len == 0 {
-				s.retireAll()
-			}
-			return m
+		if f.len > 0 && (f.deficit > 0 || list == &s.old && f.next == nil) {
+			return s.popFrom(now, f)
 		}
 		list.head = f.next
 		if f.len == 0 && list == &s.old {
@@ -159,6 +159,29 @@ func (s *sendQueue) pop(now roce.Time) *Message {
 		}
 		s.old.push(f)
 	}
+}
+
+// popFrom returns the next message of f, which must have one.
+func (s *sendQueue) popFrom(now roce.Time, f *flow) *Message {
+	m := s.control(now, f)
+	f.deficit = max(f.deficit-len(m.Data), -MaxMessage)
+	if s.len == 0 {
+		s.retireAll()
+	}
+	return m
+}
+
+// interrupter returns a flow that may go ahead of the rest of long, or nil. Its
+// next message is short and of another flow, and it has not used up its turn.
+func (s *sendQueue) interrupter(long *Message) *flow {
+	for _, f := range [...]*flow{s.fresh.head, s.old.head} {
+		for ; f != nil; f = f.next {
+			if m := f.messages.head; m != nil && f.deficit > 0 && len(m.Data) <= flowQuantum && f.key != flowKey(long.Flow) {
+				return f
+			}
+		}
+	}
+	return nil
 }
 
 func (s *sendQueue) retireAll() {
@@ -174,6 +197,9 @@ func (s *sendQueue) control(now roce.Time, f *flow) *Message {
 	for {
 		m := s.take(f)
 		switch waited := now.Sub(m.queued); {
+		case f.memory <= sparseBacklog:
+			f.codel.signalAt = 0
+			return m
 		case overdue(waited, f.len):
 		case !f.codel.signal(now, waited, f.len):
 			return m

@@ -169,3 +169,17 @@ func TestQueueKeepsEachFlowInOrder(t *testing.T) {
 		}
 	}
 }
+
+func TestSparseFlowIsNotDroppedForAnothersDelay(t *testing.T) {
+	q := newTestQueue(NewPool(32 << 20))
+	for range 50 { // pings gather while a long message takes half a second
+		q.add(1, 88, 1)
+		q.now = q.now.Add(10 * ms)
+	}
+	for q.len > 0 {
+		q.remove()
+	}
+	if n := q.counters.DroppedQueueDelay; n > 0 {
+		t.Errorf("%d were dropped", n)
+	}
+}
