@@ -88,7 +88,7 @@ func (rq *requester) acknowledge(now roce.Time, acked int, r run) {
 	for range acked {
 		d.add(f.at(0))
 		if m := f.pop(); m != nil {
-			rq.Pool.Put(m)
+			rq.release(m)
 		}
 	}
 	for i := r.offset; i < r.end(); i++ {

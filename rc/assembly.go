@@ -24,6 +24,13 @@ func (a *assembly) reserve(pool *Pool, size int) bool {
 	return true
 }
 
+func (a *assembly) memory() int {
+	if a.buffer == nil {
+		return 0
+	}
+	return cap(a.buffer.Data)
+}
+
 // lacks reports whether n more bytes would overrun the buffer.
 func (a *assembly) lacks(n int) bool { return a.buffer != nil && a.length+n > cap(a.buffer.Data) }
 

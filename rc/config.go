@@ -31,6 +31,9 @@ type Config struct {
 
 	// Selective says that both ends have agreed on selective repair.
 	Selective bool
+	// Interleave says that both ends have agreed that a short message may
+	// interrupt a long one of another flow, which then goes as several SENDs.
+	Interleave bool
 	// NeverRNR acknowledges and drops a message that finds no buffer, for a
 	// peer that an RNR NAK would disconnect.
 	NeverRNR bool

@@ -141,7 +141,9 @@ func (f *fabric) runHost(h *host) {
 			c.sent++
 			m.Flow = bulkFlow
 			binary.BigEndian.PutUint64(m.Data, c.sent)
-			h.qp.Send(f.now, m)
+			if h.qp.Send(f.now, m); h.counters.DroppedQueueFull > 0 {
+				f.t.Fatal("a connection with a pool to itself was refused memory")
+			}
 		}
 		more = h.qp.Transmit(f.now, f.batch, 32<<10)
 		for _, t := range f.batch.Trains() {

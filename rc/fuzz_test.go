@@ -37,7 +37,7 @@ func FuzzPeer(f *testing.F) {
 		f.Add(i%4 > 0, script)
 	}
 	f.Fuzz(func(t *testing.T, isSelective bool, script []byte) {
-		p := newPeer(t, smallPool, func(c *Config) { c.Selective = isSelective })
+		p := newPeer(t, smallPool, func(c *Config) { c.Selective, c.Interleave = isSelective, isSelective })
 		for ; len(script) >= 4; script = script[4:] {
 			p.step(script[0], script[1], script[2], script[3])
 			p.checkBooks()
@@ -60,7 +60,8 @@ func (p *peer) step(action, a, b, c byte) {
 	case 5:
 		p.wait(us << (a % 20))
 	case 6, 7, 8:
-		_ = p.write(roce.Packet{Opcode: roce.OpSendOnly, PSN: early, AckReq: c&1 == 0, Payload: pattern(int(b))})
+		_ = p.write(roce.Packet{Opcode: roce.OpSendOnly, PSN: early, AckReq: c&1 == 0, Payload: pattern(int(b)),
+			Solicited: c&0x1e == 0, MigReq: c&0xe0 == 0 && p.qp.responder.paused.open})
 	case 9, 10, 11, 12:
 		s := [...]roce.Syndrome{roce.ACK, roce.NAKSequence, roce.NAKSequence, roce.RNRNAK | 2}[action%4]
 		_ = p.write(roce.Packet{Opcode: roce.OpAcknowledge, Syndrome: s, PSN: acked, MSN: run{int(b % 8), int(c % 4)}.encode()})
@@ -72,6 +73,7 @@ func (p *peer) step(action, a, b, c byte) {
 		}
 	default:
 		packet := roce.Packet{Opcode: roce.Opcode(b), PKey: roce.DefaultPKey, PSN: early, Syndrome: roce.Syndrome(c), Payload: pattern(int(c%6) * testMTU / 4)}
+		packet.Solicited, packet.MigReq = a&8 != 0, a&16 != 0
 		_ = p.qp.Receive(p.now, &packet, a > 127)
 	}
 }

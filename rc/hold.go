@@ -33,13 +33,14 @@ func (r run) end() int { return r.offset + r.length }
 type holdBuffer struct {
 	ring    []heldPacket // by PSN; its length is a power of two
 	span    int          // packets from the expected to the highest held, or 0
+	memory  int          // of the payloads
 	replies uint32       // how many replies have told of runs
 }
 
 type heldPacket struct {
 	payload *Message // nil in a hole
 	arrived uint32   // the value of replies when it arrived
-	opcode  roce.Opcode
+	framing
 }
 
 func (h *holdBuffer) at(psn roce.PSN) *heldPacket { return &h.ring[int(psn)&(len(h.ring)-1)] }
@@ -48,22 +49,32 @@ func (h *holdBuffer) has(expected roce.PSN, ahead int) bool {
 	return ahead < h.span && h.at(expected.Add(ahead)).payload != nil
 }
 
-func (h *holdBuffer) put(expected roce.PSN, ahead int, op roce.Opcode, payload *Message) {
+func (h *holdBuffer) put(expected roce.PSN, ahead int, f framing, payload *Message) {
 	if ahead >= len(h.ring) {
 		h.ring = regrow(h.ring, expected, ahead+1)
 	}
-	*h.at(expected.Add(ahead)) = heldPacket{payload, h.replies, op}
+	*h.at(expected.Add(ahead)) = heldPacket{payload, h.replies, f}
+	h.memory += cap(payload.Data)
 	h.span = max(h.span, ahead+1)
 }
 
-// shift moves past psn, which has just been accepted, and returns its payload
-// if that was held.
-func (h *holdBuffer) shift(psn roce.PSN) *Message {
-	p := h.at(psn)
-	m := p.payload
-	p.payload = nil
+// shift moves past psn, which has just been accepted, and frees it if it was held.
+func (h *holdBuffer) shift(psn roce.PSN, pool *Pool) {
+	if p := h.at(psn); p.payload != nil {
+		h.memory -= cap(p.payload.Data)
+		pool.Put(p.payload)
+		p.payload = nil
+	}
 	h.span--
-	return m
+}
+
+func (h *holdBuffer) clear(pool *Pool) {
+	for _, p := range h.ring {
+		if p.payload != nil {
+			pool.Put(p.payload)
+		}
+	}
+	*h = holdBuffer{}
 }
 
 // nextNews returns the first run from an offset on that is worth telling of,

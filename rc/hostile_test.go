@@ -13,7 +13,7 @@ import (
 
 // TestHostileNetwork sends both ways through loss, duplication, reordering,
 // marks, small batches and receivers that run out of buffers. Every message
-// must arrive, once and in order, and every buffer must come back.
+// must arrive, once and in its flow's order, and every buffer must come back.
 func TestHostileNetwork(t *testing.T) {
 	for seed := range uint64(150 * *seeds) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { newHostileNetwork(t, seed).run() })
@@ -36,7 +36,7 @@ type hostileEnd struct {
 	qp       *QP
 	pool     *Pool
 	counters Counters
-	expected [][]byte
+	expected [2][][]byte // for each flow
 }
 
 type transit struct {
@@ -49,7 +49,7 @@ func newHostileNetwork(t *testing.T, seed uint64) *hostileNetwork {
 	rng := rand.New(rand.NewPCG(seed, 0))
 	n := &hostileNetwork{
 		T: t, rng: rng, loss: rng.Float64() * 0.1, jitter: int64(us) << rng.IntN(12),
-		batch: roce.NewBatch(1<<rng.IntN(17), 1+rng.IntN(8)), source: pattern(8 << 10),
+		batch: roce.NewBatch(1<<rng.IntN(17), 1+rng.IntN(8)), source: pattern(24 << 10),
 	}
 	mtu := roce.MinPathMTU << rng.IntN(3)
 	a, b := configPair(mtu, seed%3 > 0)
@@ -58,6 +58,7 @@ func newHostileNetwork(t *testing.T, seed uint64) *hostileNetwork {
 		e := &n.ends[i]
 		e.pool = NewPool(2 << 20)
 		cfg.Pool, cfg.Counters, cfg.Window, cfg.MaxReceive = e.pool, &e.counters, window, len(n.source)
+		cfg.Interleave = seed%2 > 0
 		cfg.Retries = 20 // seven in a row do get lost now and then
 		e.qp = New(0, cfg)
 	}
@@ -87,8 +88,8 @@ func (n *hostileNetwork) run() {
 		}
 	}
 	for i, e := range n.ends {
-		if len(e.expected) > 0 || e.pool.InUse() > 0 {
-			n.Errorf("end %d lacks %d messages and holds %d bytes", i, len(e.expected), e.pool.InUse())
+		if lacks := len(e.expected[0]) + len(e.expected[1]); lacks > 0 || e.pool.InUse() > 0 {
+			n.Errorf("end %d lacks %d messages and holds %d bytes", i, lacks, e.pool.InUse())
 		}
 	}
 }
@@ -101,8 +102,9 @@ func (n *hostileNetwork) send(from, to *hostileEnd) {
 	data = data[:n.rng.IntN(len(data))>>n.rng.IntN(4)]
 	m := from.pool.Get(len(data))
 	copy(m.Data, data)
+	m.Flow = uint32(len(data) % 2)
+	to.expected[m.Flow] = append(to.expected[m.Flow], data)
 	from.qp.Send(n.now, m)
-	to.expected = append(to.expected, data)
 }
 
 func (n *hostileNetwork) transmit(from, to *hostileEnd) {
@@ -132,10 +134,11 @@ func (n *hostileNetwork) receive(e *hostileEnd, p *roce.Packet) {
 	_ = e.qp.Receive(n.now, p, n.rng.IntN(200) == 0) // a refusal is one more loss
 	e.pool.limit = limit
 	for m := e.qp.Next(); m != nil; m = e.qp.Next() {
-		if len(e.expected) == 0 || !bytes.Equal(m.Data, e.expected[0]) {
+		expected := &e.expected[len(m.Data)%2]
+		if len(*expected) == 0 || !bytes.Equal(m.Data, (*expected)[0]) {
 			n.Fatal("got a message that is not the next")
 		}
-		e.expected = e.expected[1:]
+		*expected = (*expected)[1:]
 		e.pool.Put(m)
 	}
 }

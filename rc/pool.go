@@ -53,12 +53,15 @@ const (
 func classOf(n int) int { return bits.Len(uint(max(n, 1)-1) >> minClassBits) }
 
 // Pool recycles messages and bounds their memory, which it charges by capacity.
-// It is not safe for concurrent use.
+// QPs that share it each get a fair part. It is not safe for concurrent use.
 type Pool struct {
 	limit int
 	inUse int
 	idle  int // bytes on the free lists
 	free  [classes]*Message
+
+	senders   int // open QPs that have been given a message
+	receivers receivers
 }
 
 // NewPool returns a pool that lends up to limit bytes. Messages being received
@@ -67,13 +70,13 @@ func NewPool(limit int) *Pool { return &Pool{limit: limit} }
 
 // Get returns a message of n bytes with undefined content. It returns nil if
 // that would pass the limit, or if n is more than [MaxMessage].
-func (p *Pool) Get(n int) *Message { return p.get(n, p.limit) }
+func (p *Pool) Get(n int) *Message { return p.get(n, p.sendLimit()) }
 
-// getReceive is Get for a message that is arriving in sequence.
+// getReceive is Get for a message that is arriving.
 func (p *Pool) getReceive(n int) *Message { return p.get(n, p.ceiling()) }
 
-// getSpare is Get for a packet that the peer can as well send again.
-func (p *Pool) getSpare(n int) *Message { return p.get(n, p.limit-p.limit/4) }
+// sendLimit does not count what receivers keep in their own quarter.
+func (p *Pool) sendLimit() int { return p.limit + min(p.receivers.bytes, p.limit/4) }
 
 func (p *Pool) ceiling() int { return p.limit + p.limit/4 }
 
@@ -130,4 +133,4 @@ func (p *Pool) Put(m *Message) {
 // InUse returns the capacity of all messages that have not been put back.
 func (p *Pool) InUse() int { return p.inUse }
 
-func (p *Pool) available() int { return max(p.limit-p.inUse, 0) }
+func (p *Pool) available() int { return max(p.sendLimit()-p.inUse, 0) }

@@ -1,6 +1,10 @@
 package rc
 
-import "ipoibd/roce"
+import (
+	"time"
+
+	"ipoibd/roce"
+)
 
 // requester is the sending half of a QP. This file transmits, ack.go reads the
 // peer's replies, and timeout.go acts when none come.
@@ -10,7 +14,9 @@ type requester struct {
 	queue    sendQueue
 	segments segmenter
 	flight   flight
-	unasked  int // bytes sent since the last AckReq
+	unasked  int  // bytes sent since the last AckReq
+	pinned   int  // memory of the messages that have left the queue and are unacknowledged
+	sharing  bool // it counts among the pool's senders
 
 	loss  lossState
 	retry retryState
@@ -36,10 +42,36 @@ func newRequester(now roce.Time, e *endpoint) requester {
 }
 
 func (rq *requester) send(now roce.Time, m *Message) {
+	if !rq.sharing {
+		rq.sharing = true
+		rq.Pool.senders++
+	}
 	rq.queue.push(now, m)
+	if memory := rq.pinned + rq.queue.memory; memory > rq.Pool.common()/4 {
+		rq.queue.shed(max(rq.Pool.sendShare(rq.deliverable(now))-rq.pinned, 0))
+	}
 	if rq.queue.grown() {
 		rq.scheduleTrim(now)
 	}
+}
+
+// deliverable returns how many bytes the path should deliver soon: in the round
+// trips that repairs take, and a pause of a busy host. It is little if the path is
+// slow, stalled or untried.
+func (rq *requester) deliverable(now roce.Time) int {
+	if rq.rtt.smoothed == 0 {
+		return 0
+	}
+	const rounds, longestRound, pause = 4, 100 * time.Millisecond, 40 * time.Millisecond
+	rtt := max(rq.rtt.smoothed, rq.stalled(now)/rounds, pause/1000)
+	proven := rateOf(rq.window.lastRound, rtt).bytesIn(rounds * min(rq.rtt.smoothed, longestRound))
+	return int(min(proven+rateOf(rq.window.size, rtt).bytesIn(pause), float64(rq.Pool.limit)))
+}
+
+// release frees a message that has left the queue.
+func (rq *requester) release(m *Message) {
+	rq.pinned -= cap(m.Data)
+	rq.Pool.Put(m)
 }
 
 func (rq *requester) idle() bool { return rq.flight.count == 0 && !rq.hasData() }
@@ -50,7 +82,7 @@ func (rq *requester) contains(matches func(*Message) bool) bool {
 			return true
 		}
 	}
-	return matches(rq.segments.current.msg) || rq.queue.contains(matches)
+	return matches(rq.segments.current.msg) || matches(rq.segments.paused.msg) || rq.queue.contains(matches)
 }
 
 // close drops the messages that were sent in whole or in part, and returns the rest.
@@ -69,9 +101,17 @@ func (rq *requester) close() (unsent []*Message) {
 	} else {
 		abandon(c.msg)
 	}
-	rq.segments = segmenter{}
+	abandon(rq.segments.paused.msg)
+	if rq.sharing {
+		rq.Pool.senders--
+	}
+	rq.segments, rq.pinned, rq.sharing = segmenter{}, 0, false
 	return rq.queue.drain(unsent)
 }
+
+// interruptAbove is the sending time that a message must have left for another
+// to interrupt it. On a fast path none has, and trains stay whole.
+const interruptAbove = time.Millisecond
 
 // burst is the state of one call of transmit.
 type burst struct {
@@ -154,13 +194,16 @@ func (rq *requester) fill(t *burst, quantum int) (more bool) {
 // sendNew sends the next message, or more of the current one, as far as the
 // next packet with AckReq. It reports false if the batch is full.
 func (rq *requester) sendNew(t *burst) bool {
-	if !rq.segments.busy() {
-		rq.segments.begin(rq.queue.pop(t.now))
+	pause := false
+	if rq.segments.current.msg == nil {
+		rq.chooseMessage(t.now)
+	} else if rq.Interleave {
+		pause = rq.shouldPause()
 	}
 	for {
-		s := rq.segments.peek()
+		s := rq.segments.peek(pause)
 		size := int(s.length) + rq.overhead
-		if !rq.emit(t, &s, rq.flight.count, s.final() || rq.flight.count+1 >= rq.span) {
+		if !rq.emit(t, &s, rq.flight.count, s.final() || pause || rq.flight.count+1 >= rq.span) {
 			return false
 		}
 		rq.flight.push(t.now, s, size)
@@ -171,6 +214,33 @@ func (rq *requester) sendNew(t *burst) bool {
 			return true
 		}
 	}
+}
+
+// chooseMessage gives the segmenter the queue's next message. While one is paused
+// it takes only those that may interrupt, and then resumes.
+func (rq *requester) chooseMessage(now roce.Time) {
+	var m *Message
+	if paused := rq.segments.paused.msg; paused == nil {
+		m = rq.queue.pop(now)
+	} else if f := rq.queue.interrupter(paused); f != nil {
+		m = rq.queue.popFrom(now, f)
+	} else {
+		rq.segments.resume()
+		return
+	}
+	rq.pinned += cap(m.Data)
+	rq.segments.begin(m)
+}
+
+// shouldPause reports whether a short message would wait long for the current one.
+func (rq *requester) shouldPause() bool {
+	g := &rq.segments
+	if g.paused.msg != nil || len(g.current.msg.Data) <= flowQuantum || rq.queue.len == 0 {
+		return false
+	}
+	rate := lowerRate(rq.rateLimit(), rateOf(rq.window.limit(), max(rq.rtt.smoothed, time.Microsecond)))
+	slow := rq.rtt.smoothed == 0 || float64(g.current.rest()) > rate.bytesIn(interruptAbove)
+	return slow && rq.queue.interrupter(g.current.msg) != nil
 }
 
 func (rq *requester) resend(t *burst, i int, ask bool) bool {

@@ -9,9 +9,11 @@ type responder struct {
 	expected roce.PSN
 	msn      uint32
 	partial  assembly
-	guess    int // the length of the last message of several packets
+	paused   assembly // a message that another has interrupted
+	guess    int      // the length of the last message of several packets
 	whole    messageList
 	held     holdBuffer
+	account  receiveAccount
 
 	owed      reply
 	fatal     roce.Syndrome
@@ -30,6 +32,23 @@ func isRequest(op roce.Opcode) bool {
 }
 
 func (r *responder) receive(now roce.Time, p *roce.Packet) error {
+	err := r.dispatch(now, p)
+	r.settle()
+	return err
+}
+
+// settle tells the pool what r keeps.
+func (r *responder) settle() {
+	if bytes := r.partial.memory() + r.paused.memory() + r.held.memory; bytes != r.account.bytes {
+		r.Pool.receivers.update(r, bytes)
+	}
+}
+
+func (r *responder) framingOf(p *roce.Packet) framing {
+	return framing{p.Opcode, p.Solicited && r.Interleave, p.MigReq && r.Interleave}
+}
+
+func (r *responder) dispatch(now roce.Time, p *roce.Packet) error {
 	ahead := p.PSN.Sub(r.expected)
 	if ahead < 0 {
 		r.receiveDuplicate()
@@ -38,7 +57,7 @@ func (r *responder) receive(now roce.Time, p *roce.Packet) error {
 	if ahead > 0 {
 		return r.receiveEarly(now, p, ahead)
 	}
-	if err := r.accept(p.Opcode, p.Payload); err != nil {
+	if err := r.accept(now, r.framingOf(p), p.Payload); err != nil {
 		return err
 	}
 	if p.AckReq {
@@ -46,7 +65,7 @@ func (r *responder) receive(now roce.Time, p *roce.Packet) error {
 	}
 	if r.held.span > 0 {
 		r.owe(replyACK)
-		r.acceptHeld()
+		r.acceptHeld(now)
 	}
 	return nil
 }
@@ -64,13 +83,13 @@ func (r *responder) receiveEarly(now roce.Time, p *roce.Packet, ahead int) error
 			r.receiveDuplicate()
 			return nil
 		}
-		if m := r.Pool.getSpare(len(p.Payload)); m != nil {
+		if m := r.bufferToHold(now, len(p.Payload)); m != nil {
 			r.Counters.OutOfSequence++
 			if p.AckReq || ahead != r.held.span { // a hole opens or closes
 				r.owe(replyACK)
 			}
 			copy(m.Data, p.Payload)
-			r.held.put(r.expected, ahead, p.Opcode, m)
+			r.held.put(r.expected, ahead, r.framingOf(p), m)
 			r.told = 0
 			r.scheduleTrim(now)
 			return nil
@@ -85,25 +104,36 @@ func (r *responder) receiveEarly(now roce.Time, p *roce.Packet, ahead int) error
 	return ErrSequence
 }
 
+// bufferToHold returns a buffer for a packet that is out of order, or nil.
+func (r *responder) bufferToHold(now roce.Time, n int) *Message {
+	if r.account.bytes == 0 {
+		r.account.movedAt = now
+	}
+	if r.held.memory+n > r.Pool.holdShare() {
+		if r.Pool.receivers.reclaim(now, r); r.held.memory+n > r.Pool.holdShare() {
+			return nil
+		}
+	}
+	return r.Pool.getReceive(n)
+}
+
 // acceptHeld goes on, after the expected packet, with those that came before it.
-func (r *responder) acceptHeld() {
+func (r *responder) acceptHeld(now roce.Time) {
 	r.told = 0
 	// A resend may have got ahead of a copy that was waiting for a buffer.
-	if m := r.held.shift(r.expected.Add(-1)); m != nil {
-		r.Pool.Put(m)
-	}
+	r.held.shift(r.expected.Add(-1), r.Pool)
 	for r.held.has(r.expected, 0) {
-		if h := r.held.at(r.expected); r.accept(h.opcode, h.payload.Data) != nil {
+		if h := r.held.at(r.expected); r.accept(now, h.framing, h.payload.Data) != nil {
 			return
 		}
-		r.Pool.Put(r.held.shift(r.expected.Add(-1)))
+		r.held.shift(r.expected.Add(-1), r.Pool)
 	}
 }
 
-// accept executes the request with the expected PSN.
-func (r *responder) accept(op roce.Opcode, payload []byte) error {
-	var first, last, valid bool
-	switch n := len(payload); op {
+// check tells whether a packet of n bytes ends a SEND, and whether it may come next.
+func (r *responder) check(f framing, n int) (last, valid bool) {
+	first := false
+	switch f.opcode {
 	case roce.OpSendMiddle:
 		valid = n == r.mtu
 	case roce.OpSendFirst:
@@ -114,19 +144,48 @@ func (r *responder) accept(op roce.Opcode, payload []byte) error {
 		first, last, valid = true, true, n <= r.mtu
 	default:
 	}
-	if !valid || first == r.partial.open {
+	if f.resumes {
+		valid = valid && first && r.paused.open
+	}
+	if f.pauses {
+		valid = valid && last && (f.resumes || !r.paused.open)
+	}
+	return last, valid && first != r.partial.open
+}
+
+// accept executes the request with the expected PSN.
+func (r *responder) accept(now roce.Time, f framing, payload []byte) error {
+	last, valid := r.check(f, len(payload))
+	if !valid {
 		return r.reject(roce.NAKInvalidRequest, ErrInvalidRequest)
 	}
-	if r.partial.length+len(payload) > r.MaxReceive {
+	a, final := &r.partial, last && !f.pauses
+	if f.resumes {
+		a = &r.paused
+	}
+	if a.length+len(payload) > r.MaxReceive {
 		return r.reject(roce.NAKRemoteOperation, ErrTooLong)
 	}
-	if (first || r.partial.lacks(len(payload))) && !r.makeRoom(len(payload), first, last) {
+	if (!a.open || a.lacks(len(payload))) && !r.makeRoom(now, a, len(payload), final) {
 		return ErrNotReady
 	}
-	r.partial.add(payload)
-	if last {
+	if !r.partial.open && !r.paused.open {
+		r.account.begunAt = now
+	}
+	a.add(payload)
+	if f.resumes {
+		r.partial, r.paused = r.paused, assembly{}
+	}
+	if f.pauses {
+		r.partial, r.paused = assembly{}, r.partial
+	}
+	if final {
 		r.complete()
 	}
+	if last {
+		r.msn++
+	}
+	r.account.movedAt = now
 	r.expected = r.expected.Add(1)
 	if r.nakked || r.refused > 0 {
 		r.closeGap()
@@ -150,17 +209,20 @@ func (r *responder) closeGap() {
 }
 
 // makeRoom finds a buffer for a message's next n bytes, or owes an RNR NAK.
-func (r *responder) makeRoom(n int, first, last bool) bool {
+func (r *responder) makeRoom(now roce.Time, a *assembly, n int, final bool) bool {
 	size := r.MaxReceive
-	if last {
-		size = r.partial.length + n
-	} else if first && r.Selective { // a plain peer expects no RNR NAK within a message
+	if final {
+		size = a.length + n
+	} else if !a.open && r.Selective { // a plain peer expects no RNR NAK within a message
 		size = min(size, max(r.guess, 2*r.mtu))
 	}
+	if r.settle(); !final && size > r.Pool.receiveRoom() {
+		r.Pool.receivers.reclaim(now, r)
+	}
 	switch {
-	case r.partial.reserve(r.Pool, size):
+	case (final || size <= r.Pool.receiveRoom()) && a.reserve(r.Pool, size):
 	case r.NeverRNR:
-		r.partial.drop(r.Pool)
+		a.drop(r.Pool)
 	default:
 		r.nakked, r.starved = true, true
 		r.owe(replyRNR)
@@ -179,7 +241,6 @@ func (r *responder) complete() {
 	} else {
 		r.Counters.DroppedNoBuffer++
 	}
-	r.msn++
 }
 
 func (r *responder) reject(s roce.Syndrome, err error) error {
@@ -188,15 +249,21 @@ func (r *responder) reject(s roce.Syndrome, err error) error {
 	return err
 }
 
-func (r *responder) close() {
+// release gives up the unfinished messages and, if asked to, the held packets.
+func (r *responder) release(held bool) {
 	r.partial.drop(r.Pool)
+	r.paused.drop(r.Pool)
+	if held {
+		r.held.clear(r.Pool)
+		r.told = 0
+	}
+	r.settle()
+}
+
+func (r *responder) close() {
+	r.release(true)
 	for m := r.whole.pop(); m != nil; m = r.whole.pop() {
 		r.Pool.Put(m)
-	}
-	for _, h := range r.held.ring {
-		if h.payload != nil {
-			r.Pool.Put(h.payload)
-		}
 	}
 	*r = responder{endpoint: r.endpoint}
 }

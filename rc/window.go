@@ -53,6 +53,8 @@ type window struct {
 	limited                   bool          // the window has held data back in this round
 	roundDelivered, roundLost int           // packets
 
+	lastRound int // bytes that the last round delivered
+
 	cutOrder  uint64 // losses up to here have been answered
 	lostOrder uint64 // of the last loss
 	sample    lossCount
@@ -142,7 +144,7 @@ func (w *window) delivered(now roce.Time, packets int, order, latest uint64, rtt
 		w.sample = lossCount{}
 	}
 	w.size = min(max(w.size, w.floor), w.ceiling)
-	w.roundStart, w.roundRTT = latest, 0
+	w.roundStart, w.roundRTT, w.lastRound = latest, 0, w.roundDelivered*w.packet
 	w.limited, w.roundDelivered, w.roundLost = false, 0, 0
 }
 
