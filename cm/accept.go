@@ -99,7 +99,7 @@ func (l *listener) accept(now roce.Time, p *peer, req *mad.REQ, theirs mad.Priva
 		c.AckTimeout = ackTimeout.Duration()
 	}
 	c.timeout, c.maxRetries = min(max(req.LocalCMTimeout, minCMTimeout), maxCMTimeout), req.MaxCMRetries
-	c.agree(theirs, l.m.config.Lanes)
+	c.agree(theirs, l.m.config)
 	l.m.makeRoom(now, c)
 	l.m.await(now, c, repSent, l.m.out.newREP(c))
 	l.m.out.emit(Opened, c, nil)

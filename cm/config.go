@@ -32,6 +32,8 @@ type Config struct {
 	Instance uint32
 	// Window is how many bytes a connection can take in flight.
 	Window int
+	// Features are offered to each peer that speaks the extension.
+	Features Features
 	// Seed must be new at each start. It decides IDs, QPNs, PSNs and jitter.
 	Seed uint64
 }

@@ -46,11 +46,11 @@ func (c *conn) header() mad.Header {
 }
 
 // agree takes in what the peer's private data says.
-func (c *conn) agree(theirs mad.Private, ourLanes int) {
+func (c *conn) agree(theirs mad.Private, ours *Config) {
 	c.MTU = int(min(int64(c.offeredMTU), int64(theirs.ReceiveMTU)))
 	if x := theirs.Extension; x.Present() {
 		c.Extended, c.Instance, c.Window = true, x.Instance, int(min(x.Window, 1<<30))
-		c.Lanes = min(ourLanes, int(x.Lanes))
+		c.Lanes, c.Features = min(ours.Lanes, int(x.Lanes)), ours.Features&Features(x.Features)
 	}
 	c.Linux = c.prefix == mad.PrefixLinux && !c.Extended
 	c.ReceiveOnly = c.Linux && !c.Active

@@ -74,7 +74,7 @@ func (d *dialler) receiveREP(now roce.Time, c *conn, rep *mad.REP) error {
 	}
 	c.remoteID, c.remoteGUID = rep.LocalCommID, rep.GUID
 	c.RemoteQPN, c.SendPSN, c.RNRRetries = rep.QPN, rep.StartingPSN, int(rep.RNRRetryCount)
-	c.agree(theirs, d.m.config.Lanes)
+	c.agree(theirs, d.m.config)
 	d.m.out.sendRTU(c)
 	d.m.out.emit(Opened, c, nil)
 	d.m.establish(now, c)

@@ -30,6 +30,8 @@ type Conn struct {
 	// Instance and Window are the peer's, and zero unless Extended.
 	Instance uint32
 	Window   int
+	// Features are those that both ends have.
+	Features Features
 	// SetupTime runs from the REQ until the connection is established.
 	SetupTime time.Duration
 }

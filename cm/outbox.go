@@ -46,12 +46,17 @@ func (o *outbox) private(receiveMTU int) mad.Private {
 func (o *outbox) privateFor(c *conn) mad.Private {
 	private := o.private(c.offeredMTU)
 	if c.Extended || c.remoteID == 0 {
+		features := o.config.Features
+		if c.Extended {
+			features = c.Features
+		}
 		private.Extension = mad.Extension{
 			Version: mad.ExtensionVersion,
 			Lane:    uint8(c.Lane), Lanes: uint8(o.config.Lanes),
 			Final:    c.final,
 			Instance: o.config.Instance,
 			Window:   uint32(o.config.Window),
+			Features: uint32(features),
 		}
 	}
 	return private

@@ -64,6 +64,8 @@ type Extension struct {
 	Instance uint32
 	// Window is how many payload bytes the sender can take in flight.
 	Window uint32
+	// Features has a bit for each that a REQ offers, or that a REP agrees to.
+	Features uint32
 }
 
 // Present reports whether the extension was offered.
@@ -81,6 +83,7 @@ func PrivateOf(m Message) Private {
 		Final:    b[15]&flagFinal != 0,
 		Instance: be.Uint32(b[16:]),
 		Window:   be.Uint32(b[20:]),
+		Features: be.Uint32(b[24:]),
 	}
 	if string(b[8:12]) == extensionMagic && x.Present() && x.Lane < x.Lanes {
 		p.Extension = x
@@ -99,5 +102,6 @@ func (p Private) Put(m Message) {
 		b[12], b[13], b[14], b[15] = x.Version, x.Lane, x.Lanes, flag(x.Final, flagFinal)
 		be.PutUint32(b[16:], x.Instance)
 		be.PutUint32(b[20:], x.Window)
+		be.PutUint32(b[24:], x.Features)
 	}
 }

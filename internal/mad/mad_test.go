@@ -101,7 +101,7 @@ func TestBytesThatNoCaptureShows(t *testing.T) {
 	ids := Header{LocalCommID: 1, RemoteCommID: 2}
 	dreq := &DREQ{Header: ids, RemoteQPN: 0xabcdef}
 	Private{QPN: 0x48, ReceiveMTU: 65524, Extension: Extension{
-		Version: 1, Lane: 2, Lanes: 4, Final: true, Instance: 0x11223344, Window: 1 << 20,
+		Version: 1, Lane: 2, Lanes: 4, Final: true, Instance: 0x11223344, Window: 1 << 20, Features: 0x80000001,
 	}}.Put(dreq)
 	for _, tc := range []struct {
 		m    Message
@@ -110,7 +110,7 @@ func TestBytesThatNoCaptureShows(t *testing.T) {
 		{&MRA{Header: ids, Subject: SubjectREP, ServiceTimeout: 24}, "40 c0"},
 		{&REJ{Header: ids, Reason: ReasonPathMTU, ARI: PathMTUARI(1024)}, "00 02 001a 30"},
 		{&REJ{Header: ids, Subject: SubjectOther, Reason: ReasonTimeout, ARI: GUIDARI(0x0102030405060708)}, "80 10 0004 0102030405060708"},
-		{dreq, "abcdef00 00000048 0000fff4 69706264 01020401 11223344 00100000"},
+		{dreq, "abcdef00 00000048 0000fff4 69706264 01020401 11223344 00100000 80000001"},
 	} {
 		want := "0000000100000002" + strings.ReplaceAll(tc.body, " ", "")
 		want += strings.Repeat("0", 2*(Size-headerSize)-len(want))
