@@ -19,7 +19,7 @@ export TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ipoibd
 GOLANGCI_VERSION := v2.15.0
 GOLANGCI := $(TOOLS)/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
 
-LAB_PACKAGES := iproute2 iputils-ping nftables ethtool
+LAB_PACKAGES := iproute2 iputils-ping nftables ethtool time
 BUILD_TAGS := interop,soak
 FUZZTIME ?= 30s
 BENCHFLAGS ?=

@@ -2,18 +2,20 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"os"
 
 	"ipoibd/internal/config"
 )
 
 type checkCmd struct {
+	Quiet        bool `help:"Print nothing but an error."`
 	config.Flags `embed:""`
 }
 
 func (*checkCmd) Help() string {
 	return `Needs no root and no network, so names and devices are not looked up. The
-output is itself a configuration file.
+output is itself a configuration file. Doubtful values draw warnings on stderr.
 
 Examples:
   ipoibd check --config /etc/ipoibd/ipoibd.yaml
@@ -22,8 +24,11 @@ Examples:
 
 func (c *checkCmd) Run(ctx context.Context) error {
 	cfg, err := loadConfig(ctx, c.Flags)
-	if err != nil {
+	if err != nil || c.Quiet {
 		return err
+	}
+	for _, w := range cfg.Warnings {
+		printError(os.Stderr, fmt.Errorf("warning: %s", w))
 	}
 	text, err := cfg.YAML()
 	if err != nil {

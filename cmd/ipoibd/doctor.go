@@ -49,6 +49,9 @@ func (c *doctorCmd) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	for _, w := range cfg.Warnings {
+		findings = append(findings, doctor.Finding{Check: "config", Verdict: doctor.Warn, Detail: w})
+	}
 	if c.JSON {
 		err = printJSON(findings)
 	} else {

@@ -15,16 +15,11 @@ var (
 	hostName   = regexp.MustCompile(`^\w[\w-]*(\.\w[\w-]*)*\.?$`)
 	// No host or device name looks like this, so it is a mistyped address.
 	addressLike = regexp.MustCompile(`^[0-9.]+$|[:/]`)
+	hostAndPort = regexp.MustCompile(`^(?:\[([^\]]*:[^\]]*)\](?::([0-9]+))?|([^:]+):([0-9]+))$`)
 )
 
 // parseUnicast reads the underlay address of a host.
 func parseUnicast(s string) (netip.Addr, error) {
-	if p, err := netip.ParsePrefix(s); err == nil {
-		return netip.Addr{}, fmt.Errorf("%s is a prefix; write one address, such as %s", p, p.Addr())
-	}
-	if _, err := netip.ParseAddrPort(s); err == nil {
-		return netip.Addr{}, fmt.Errorf("%s has a port; write the address alone, since all hosts share the port setting", quote(s))
-	}
 	a, err := netip.ParseAddr(s)
 	if err != nil {
 		return a, fmt.Errorf("%s is not an IP address; write it like 192.0.2.1 or 2001:db8::1", quote(s))
@@ -42,7 +37,27 @@ func isUnicast(a netip.Addr) bool {
 	return a.IsGlobalUnicast() || a.IsLinkLocalUnicast() || a.IsLoopback()
 }
 
+// cutPort takes the port and the brackets off 192.0.2.2:4791, [2001:db8::2] and
+// the like. The port is empty if there is none.
+func cutPort(s string) (host, port string) {
+	if m := hostAndPort.FindStringSubmatch(s); m != nil {
+		return m[1] + m[3], m[2] + m[4]
+	}
+	return s, ""
+}
+
 func parseBind(s string) (Bind, error) {
+	const instead = "this host's own address or its device, such as 192.0.2.1 or eth0"
+	s, _ = cutPort(s)
+	if a, _ := netip.ParseAddr(s); a.IsUnspecified() || s == "*" {
+		return Bind{}, fmt.Errorf("%s is a wildcard, but a RoCE port has an address; write %s, or leave bind out and list peers", quote(s), instead)
+	}
+	if p, err := parsePrefix(s); err == nil {
+		if isSubnet(p) {
+			return Bind{}, fmt.Errorf("%s is a subnet; write %s", p, instead)
+		}
+		return Bind{}, fmt.Errorf("%s has a prefix length; write the address alone: %s", p, p.Addr())
+	}
 	if addressLike.MatchString(s) {
 		a, err := parseUnicast(s)
 		return Bind{Addr: a}, err
@@ -51,7 +66,17 @@ func parseBind(s string) (Bind, error) {
 	return Bind{Device: name}, err
 }
 
+// isSubnet reports whether p names a network, and not one host in it.
+func isSubnet(p netip.Prefix) bool { return p == p.Masked() && p.Bits() < p.Addr().BitLen()-1 }
+
 func parsePeer(s string) (Peer, error) {
+	s, _ = cutPort(s)
+	if p, err := parsePrefix(s); err == nil {
+		if isSubnet(p) {
+			return Peer{}, fmt.Errorf("%s is a subnet, and a peer is one host; list each host, or let the subnet in with allow (--allow %s)", p, p)
+		}
+		return Peer{}, fmt.Errorf("%s has a prefix length; write the address alone: %s", p, p.Addr())
+	}
 	if addressLike.MatchString(s) {
 		a, err := parseUnicast(s)
 		return Peer{Addr: a}, err
@@ -74,6 +99,17 @@ func parseDevice(s string) (string, error) {
 	return s, nil
 }
 
+// parsePrefix also takes an IPv4 netmask in place of the length.
+func parsePrefix(s string) (netip.Prefix, error) {
+	address, length, _ := strings.Cut(s, "/")
+	if mask, _ := netip.ParseAddr(length); mask.Is4() && !strings.Contains(address, ":") {
+		if ones, bits := net.IPMask(mask.AsSlice()).Size(); bits != 0 {
+			s = address + "/" + strconv.Itoa(ones)
+		}
+	}
+	return netip.ParsePrefix(s)
+}
+
 // parseAddress reads an address of the interface. The prefix length is never
 // guessed: a /32 would come up and reach nobody.
 func parseAddress(s string) (netip.Prefix, error) {
@@ -84,7 +120,7 @@ func parseAddress(s string) (netip.Prefix, error) {
 		}
 		return netip.Prefix{}, fmt.Errorf("%s has no prefix length; write it like %s/%d", a, a, usual)
 	}
-	p, err := netip.ParsePrefix(s)
+	p, err := parsePrefix(s)
 	if err != nil || p.Addr().Is4In6() {
 		return p, fmt.Errorf("%s is not an address with a prefix length; write it like 198.51.100.1/24", quote(s))
 	}
@@ -99,7 +135,7 @@ func parseAllow(s string) (netip.Prefix, error) {
 		a = a.Unmap()
 		return netip.PrefixFrom(a, a.BitLen()), nil
 	}
-	p, err := netip.ParsePrefix(s)
+	p, err := parsePrefix(s)
 	if err != nil || p.Addr().Is4In6() {
 		return p, fmt.Errorf("%s is not a prefix; write it like 192.0.2.0/24", quote(s))
 	}
@@ -118,6 +154,9 @@ func parseMetrics(s string) (Metrics, error) {
 	// Tools that rewrite YAML 1.1 turn a bare off into false.
 	if on, err := parseBool(s); err == nil && !on {
 		return Metrics{}, nil
+	}
+	if n, err := strconv.ParseUint(s, 10, 16); err == nil && n > 1 { // 1 may mean "on"
+		return Metrics{Addr: fmt.Sprintf("127.0.0.1:%d", n), Required: true}, nil
 	}
 	host, port, err := net.SplitHostPort(strings.ToLower(s))
 	n, portErr := strconv.ParseUint(port, 10, 16)

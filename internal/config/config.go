@@ -36,6 +36,9 @@ type Config struct {
 	LogLevel    zapcore.Level
 	LogFormat   LogFormat
 	Interfaces  []Interface // at least one
+
+	// Warnings are about values that are accepted, but probably not what was meant.
+	Warnings []string
 }
 
 // Interface is one IPoIB interface, with the device-wide lists already

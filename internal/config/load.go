@@ -24,7 +24,8 @@ func Load(flags Flags) (Config, error) {
 
 // draft is a configuration while it is being read.
 type draft struct {
-	file       string
+	document
+	typed      typed
 	device     Config
 	shared     draftInterface // what the top level says for every interface
 	interfaces []*draftInterface
@@ -39,7 +40,7 @@ type draftInterface struct {
 }
 
 func newDraft(file string) *draft {
-	return &draft{file: file, device: Default(), shared: draftInterface{written: map[string]origin{}}}
+	return &draft{document: document{file: file}, typed: typed{}, device: Default(), shared: draftInterface{written: map[string]origin{}}}
 }
 
 func (d *draft) addInterface(start origin) *draftInterface {
@@ -76,6 +77,10 @@ func (d *draft) finish(flags Flags) (Config, error) {
 		return Config{}, err
 	}
 	c := d.device
+	if err := d.typed.checkPorts(c.Port); err != nil {
+		return Config{}, err
+	}
+	c.Warnings = append(oddIndents(d.file, d.text), d.typed.doubts()...)
 	for n, i := range d.interfaces {
 		if i.Mode == Datagram && !i.has("mtu") {
 			i.MTU = 0
@@ -107,6 +112,7 @@ func (d *draft) applyFlags(flags Flags) error {
 	given := flags.byKey()
 	for _, s := range deviceSettings {
 		if texts := given[s.key]; len(texts) > 0 {
+			d.typed[s.key] = s.flagValues(texts)
 			if err := s.assign(&d.device, s.flagValues(texts)); err != nil {
 				return err
 			}
@@ -117,6 +123,7 @@ func (d *draft) applyFlags(flags Flags) error {
 		if len(texts) == 0 {
 			continue
 		}
+		d.typed[s.key] = s.flagValues(texts)
 		at := origin{key: s.flag()}
 		if s.traits&distinct != 0 && len(d.interfaces) > 1 {
 			return at.errorf("%s has %d interfaces, and this cannot apply to all; set %s in the file", d.file, len(d.interfaces), s.key)

@@ -25,7 +25,7 @@ var (
 )
 
 func diff(want, got Config) string {
-	return cmp.Diff(want, got, cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}))
+	return cmp.Diff(want, got, cmpopts.EquateComparable(netip.Addr{}, netip.Prefix{}), cmpopts.IgnoreFields(Config{}, "Warnings"))
 }
 
 func parse(text string, flags Flags) (Config, error) {
@@ -189,14 +189,14 @@ func TestWrongFilesGetLineKeyAndCause(t *testing.T) {
 		"connections: 17":                        "use 1 to 16",
 		"gso: maybe":                             "neither true nor false",
 		"max_rate: 100":                          "has no unit",
-		"max_rate: 2GBps":                        "bits or bytes; for bits write 2gbit",
+		"max_rate: 2GBps":                        "write 16gbit",
 		"max_rate: 1bit":                         "out of range",
-		"metrics: 9791":                          "not an address and port",
+		"metrics: 97910":                         "not an address and port",
 		"log_level: loud":                        "use debug, info, warn or error",
 		"group: 192.0.2.9":                       "not a multicast address",
 		"peers:\n- 192.0.2.2\n- 192.0.2.300":     `line 4: peers: "192.0.2.300" is not an IP address`,
-		"peers: 192.0.2.2/24":                    "is a prefix; write one address, such as 192.0.2.2",
-		"peers: 192.0.2.2:4791":                  "has a port",
+		"peers: 192.0.2.2/24":                    "write the address alone: 192.0.2.2",
+		"peers: 192.0.2.2:4792":                  "every host uses port 4791",
 		"peers: 224.0.0.1":                       "use a unicast address",
 		"peers: 2001:db8::1%eth0":                "bad zone",
 		"dcqcn: {gain: 2}":                       "gain: \"2\" is not above 0 and at most 1",
@@ -221,8 +221,8 @@ func TestWrongFilesGetLineKeyAndCause(t *testing.T) {
 		"interfaces:\n- qpn: 9\n- {qpn: 9, pkey: 1}":            "line 4: qpn: ib0 and ib1 have the same QPN",
 
 		"---\ndscp: 1":           "line 2: a second YAML document",
-		"dcqcn:\n\tgain: 1":      `line 3: not valid YAML: found character that cannot start any token at "\tgain: 1"`,
-		"dscp:\u00a026\nport: 1": `"dscp:\u00a026"`,
+		"dcqcn:\n\tgain: 1":      "line 3: is indented with a tab",
+		"dscp:\u00a026\nport: 1": "line 2: has a no-break space",
 		"peers: [192.0.2.2\n#":   "from line 2",
 	} {
 		t.Run(text, func(t *testing.T) {

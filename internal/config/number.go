@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode"
 
 	"ipoibd/rc"
 	"ipoibd/roce"
@@ -20,7 +21,8 @@ var (
 	leadingZero = regexp.MustCompile(`^0[0-9_]+$`)
 	bareHex     = regexp.MustCompile(`^[0-9a-fA-F]{1,8}$`)
 	barePKey    = regexp.MustCompile(`^8[0-9]{3}$`)
-	rateText    = regexp.MustCompile(`^([0-9]+(?:\.[0-9]+)?) ?([kmgt]?)(bit|bit/s|bits/s|b/s|bps|)$`)
+	rateText    = regexp.MustCompile(`(?i)^([0-9]+(?:\.[0-9]+)?)\pZ?([kmgt]i?|)(bits?|bits?/s(?:ec)?|bitps|b|b/s|bps|bytes?(?:/s)?|)$`)
+	dscpClass   = regexp.MustCompile(`^(?:cs([0-7])|af([1-4])([1-3]))$`)
 )
 
 // parseUint reads a decimal or 0x number from lo to hi.
@@ -95,7 +97,22 @@ func parseQPN(s string) (roce.QPN, error) {
 	return roce.QPN(n), err
 }
 
+// dscpNames are the code points whose names follow no pattern: RFCs 2474, 3246, 5865 and 8622.
+var dscpNames = map[string]DSCP{"default": 0, "df": 0, "be": 0, "le": 1, "va": 44, "ef": 46}
+
 func parseDSCP(s string) (DSCP, error) {
+	name := strings.ToLower(s)
+	if d, ok := dscpNames[name]; ok {
+		return d, nil
+	}
+	if m := dscpClass.FindStringSubmatch(name); m != nil {
+		class, _ := strconv.Atoi(m[1] + m[2])
+		drop, _ := strconv.Atoi(m[3]) // none for a class selector
+		return DSCP(class<<3 | drop<<1), nil
+	}
+	if strings.IndexFunc(s, unicode.IsLetter) == 0 {
+		return 0, fmt.Errorf("%s is not a DSCP; write 0 to 63, AF11 to AF43, CS0 to CS7, or EF", quote(s))
+	}
 	if n, err := parseUint(s, 64, 255); err == nil {
 		return 0, fmt.Errorf("%s is over 63 and looks like a TOS byte; its DSCP is %d", s, n>>2)
 	}
@@ -118,30 +135,37 @@ var rateUnits = []struct {
 	size   rc.Rate
 }{{"t", 1e12}, {"g", 1e9}, {"m", 1e6}, {"k", 1e3}, {"", 1}}
 
-// parseRate reads tc's notation for bits per second.
+// parseRate reads bits per second. A rate in bytes is refused, with its worth in bits.
 func parseRate(s string) (rc.Rate, error) {
-	m := rateText.FindStringSubmatch(strings.ToLower(s))
+	m := rateText.FindStringSubmatch(s)
 	if m == nil {
 		return 0, fmt.Errorf("%s is not a rate; write it like 500mbit or 2.5gbit", quote(s))
 	}
-	number, prefix, unit := m[1], m[2], m[3]
-	switch {
-	case unit == "bps" || unit == "b/s":
-		// To tc, 2gbps is gigabytes; to everyone else, gigabits.
-		return 0, fmt.Errorf("%s could be bits or bytes; for bits write %.20s%sbit", quote(s), number, prefix)
-	case prefix+unit == "":
+	prefix, unit := strings.ToLower(m[2]), strings.ToLower(m[3])
+	if prefix+unit == "" {
 		return 0, fmt.Errorf("%s has no unit; add bit, kbit, mbit or gbit", quote(s))
 	}
-	bits, err := strconv.ParseFloat(number, 64)
-	for _, u := range rateUnits {
-		if u.prefix == prefix {
-			bits *= float64(u.size)
+	n, _ := strconv.ParseFloat(m[1], 64) // too large is infinite
+	for i, u := range rateUnits {
+		switch prefix {
+		case u.prefix:
+			n *= float64(u.size)
+		case u.prefix + "i":
+			n *= math.Pow(1024, float64(len(rateUnits)-1-i))
 		}
 	}
-	if err != nil || bits < 100e3 || bits > 1e12 {
-		return 0, fmt.Errorf("%s is out of range; use 100kbit to 1tbit", quote(s))
+	inBytes := strings.HasPrefix(unit, "byte") || !strings.HasPrefix(unit, "bit") && strings.HasPrefix(m[3], "B")
+	if inBytes {
+		n *= 8
 	}
-	return rc.Rate(math.Round(bits)), nil
+	rate := rc.Rate(math.Round(min(n, 2e12)))
+	switch {
+	case n < 100e3 || n > 1e12:
+		return 0, fmt.Errorf("%s is out of range; use 100kbit to 1tbit", quote(s))
+	case inBytes:
+		return 0, fmt.Errorf("%s is in bytes, and rates are in bits; write %s, which is as fast", quote(s), showRate(rate))
+	}
+	return rate, nil
 }
 
 func parseMaxRate(s string) (rc.Rate, error) {

@@ -1,13 +1,17 @@
 package config
 
-import "slices"
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
 
 // Reload compares a running configuration with a newly loaded one. It returns
 // c with the changes that a running daemon can take, and the keys of those
 // that need a restart, such as "port" or "ib0.pkey". Neither input is changed.
 func (c Config) Reload(next Config) (applied Config, needRestart []string) {
 	applied = c
-	applied.DCQCN = next.DCQCN
+	applied.DCQCN, applied.Warnings = next.DCQCN, next.Warnings
 	applied.Interfaces = slices.Clone(c.Interfaces)
 	needRestart = adopt(deviceSettings, &applied, &next, "")
 
@@ -20,10 +24,10 @@ func (c Config) Reload(next Config) (applied Config, needRestart []string) {
 		}
 		kept++
 		needRestart = append(needRestart, adopt(interfaceSettings, i, &next.Interfaces[m], i.Name+".")...)
-		if len(i.Peers) == 0 && !slices.Equal(i.Bind, next.Interfaces[m].Bind) {
-			// The peers gave way to a bind, which has to wait for the restart.
-			// Without them, the whole subnet of the old one would be let in.
-			i.Peers = c.Interfaces[n].Peers
+		if running := c.Interfaces[n].Peers; len(i.Peers) == 0 && len(running) > 0 {
+			// Without a list the whole subnet is let in, which no slip of an edit may bring about.
+			i.Peers = running
+			needRestart = append(needRestart, i.Name+".peers")
 		}
 	}
 	if kept != len(c.Interfaces) || kept != len(next.Interfaces) {
@@ -43,4 +47,42 @@ func adopt[T any](settings []setting[T], running, next *T, prefix string) (diffe
 		}
 	}
 	return differ
+}
+
+// Changes describes, a key at a time, how a configuration that Reload returned differs from c.
+func (c Config) Changes(applied Config) []string {
+	all := slices.Concat(changes(deviceSettings, &c, &applied, ""), changes(dcqcnSettings, &c.DCQCN, &applied.DCQCN, "dcqcn."))
+	for n, i := range c.Interfaces {
+		all = append(all, changes(interfaceSettings, &i, &applied.Interfaces[n], i.Name+".")...)
+	}
+	return all
+}
+
+func changes[T any](settings []setting[T], before, after *T, prefix string) (lines []string) {
+	for _, s := range settings {
+		old, now := s.show(before), s.show(after)
+		if s.isList {
+			if edits := slices.Concat(missing("+", now, old), missing("-", old, now)); edits != nil {
+				lines = append(lines, prefix+s.key+": "+strings.Join(edits, " "))
+			}
+		} else if !slices.Equal(old, now) {
+			lines = append(lines, fmt.Sprintf("%s%s: %s to %s", prefix, s.key, strings.Join(old, " "), strings.Join(now, " ")))
+		}
+	}
+	return lines
+}
+
+// missing marks the first few words that are not in the other list, and counts the rest.
+func missing(mark string, words, other []string) (marked []string) {
+	const most = 8
+	other = slices.Sorted(slices.Values(other))
+	for _, word := range words {
+		if _, found := slices.BinarySearch(other, word); !found {
+			marked = append(marked, mark+word)
+		}
+	}
+	if len(marked) > most {
+		return append(marked[:most], fmt.Sprintf("(%s%d more)", mark, len(marked)-most))
+	}
+	return marked
 }

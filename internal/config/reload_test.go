@@ -27,7 +27,7 @@ interfaces: [{name: ib0, addresses: 198.51.100.1/24}]`
 		"an interface's own":      {"peers: 192.0.2.2\ninterfaces: [{pkey: 1, mtu: 9000}]", before, []string{"ib0.mtu", "ib0.pkey"}},
 		"an added interface":      {"peers: 192.0.2.2\ninterfaces: [{name: ib0}, {pkey: 1}]", before, []string{"interfaces"}},
 		"a renamed interface":     {"peers: 192.0.2.2\ninterfaces: [{name: ib7}]", before, []string{"interfaces"}},
-		"bind in place of peers":  {"bind: eth0", before, []string{"ib0.bind"}},
+		"bind in place of peers":  {"bind: eth0", before, []string{"ib0.bind", "ib0.peers"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			running := mustParse(t, before, Flags{})
@@ -45,11 +45,26 @@ interfaces: [{name: ib0, addresses: 198.51.100.1/24}]`
 	}
 }
 
-func TestReloadDoesNotOpenTheSubnetThatIsBeingLeft(t *testing.T) {
+func TestReloadNeverOpensTheSubnet(t *testing.T) {
 	running := mustParse(t, "bind: eth0\npeers: 192.0.2.2", Flags{})
-	for next, peers := range map[string]int{"bind: eth1": 1, "bind: eth0": 0} {
-		if applied, _ := running.Reload(mustParse(t, next, Flags{})); len(applied.Interfaces[0].Peers) != peers {
-			t.Errorf("after %q the peers are %v, want %d", next, applied.Interfaces[0].Peers, peers)
+	for _, next := range []string{"bind: eth1", "bind: eth0", "bind: eth0\npeers: []", "bind: eth0\npeers:\n# - 192.0.2.2"} {
+		applied, restart := running.Reload(mustParse(t, next, Flags{}))
+		if peers := applied.Interfaces[0].Peers; len(peers) != 1 || !slices.Contains(restart, "ib0.peers") {
+			t.Errorf("after %q the peers are %v, and %q need a restart", next, peers, restart)
+		}
+	}
+}
+
+func TestChanges(t *testing.T) {
+	running := mustParse(t, "peers: a b c", Flags{})
+	for next, want := range map[string][]string{
+		"peers: c b a\nport: 1":                      nil,
+		"peers: a c d\ndscp: EF\ndcqcn: {gain: 0.5}": {"dscp: 0 to 46", "dcqcn.gain: " + plain(running.DCQCN.Gain) + " to 0.5", "ib0.peers: +d -b"},
+		"peers: a b c 0a 1a 2a 3a 4a 5a 6a 7a 8a 9a": {"ib0.peers: +0a +1a +2a +3a +4a +5a +6a +7a (+2 more)"},
+	} {
+		applied, _ := running.Reload(mustParse(t, next, Flags{}))
+		if got := running.Changes(applied); !slices.Equal(got, want) {
+			t.Errorf("%q: got %q, want %q", next, got, want)
 		}
 	}
 }

@@ -108,11 +108,10 @@ func many[T any, V comparable](key string, t traits, field func(*T) *[]V, parse 
 		var list []V
 		seen := map[V]bool{}
 		for _, written := range values {
-			words := strings.FieldsFunc(written.text, func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
-			if len(words) == 0 {
+			if strings.TrimFunc(written.text, isSeparator) == "" {
 				return written.errorf("has an empty value; fill it in, or remove it")
 			}
-			for _, word := range words {
+			for word := range strings.FieldsFuncSeq(written.text, isSeparator) {
 				v, err := parse(word)
 				if err != nil {
 					return written.errorf("%w", err)
@@ -139,6 +138,8 @@ func many[T any, V comparable](key string, t traits, field func(*T) *[]V, parse 
 		copy: func(to, from *T) { *field(to) = slices.Clone(*field(from)) },
 	}
 }
+
+func isSeparator(r rune) bool { return r == ',' || unicode.IsSpace(r) }
 
 func find[T any](settings []setting[T], key string) (setting[T], bool) {
 	n := slices.IndexFunc(settings, func(s setting[T]) bool { return s.key == key })

@@ -11,8 +11,6 @@ import (
 
 	"github.com/agnivade/levenshtein"
 	"go.yaml.in/yaml/v4"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
 const (
@@ -21,6 +19,8 @@ const (
 	// one, every interface with a full list of peers, is smaller.
 	maxNodes = 1 << 18
 	maxDepth = 32
+	// maxKeys is where reading a mapping stops. Fewer keys exist, so one of those read is unknown.
+	maxKeys = 256
 )
 
 func readFile(path string) ([]byte, error) {
@@ -50,80 +50,21 @@ func fileError(err error) error {
 // applyYAML walks the node tree instead of decoding into a struct, to keep
 // each value's line and its text as written.
 func (d *draft) applyYAML(text []byte) error {
+	defer limitGarbage()()
 	root, err := d.parseYAML(text)
-	if err != nil || root == nil {
-		return err
+	if err == nil && root != nil {
+		err = d.applyRoot(root)
 	}
+	return blameOddSpace(err, d.text)
+}
+
+func (d *draft) applyRoot(root *yaml.Node) error {
 	entries, err := d.entries(root, "")
 	if err != nil {
 		return err
 	}
 	for _, e := range entries {
 		if err := d.applyTop(e); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// parseYAML returns the root of the only document, or nil if there is none.
-func (d *draft) parseYAML(text []byte) (*yaml.Node, error) {
-	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), text)
-	if err != nil {
-		return nil, origin{file: d.file}.errorf("%w; save the file as UTF-8 text", err)
-	}
-	var documents []yaml.Node
-	if err := yaml.Load(text, &documents, yaml.WithAllDocuments()); err != nil {
-		return nil, d.syntaxError(err, text)
-	}
-	var root *yaml.Node
-	for _, doc := range documents {
-		if len(doc.Content) == 0 || isNull(doc.Content[0]) {
-			continue
-		}
-		if root != nil {
-			return nil, d.at(&doc, "").errorf("a second YAML document starts here; remove the --- and merge the two")
-		}
-		root = doc.Content[0]
-	}
-	if root == nil {
-		return nil, nil
-	}
-	budget := maxNodes
-	return root, d.checkSize(root, &budget, 0)
-}
-
-// syntaxError quotes the line, which shows up a tab or a no-break space.
-func (d *draft) syntaxError(err error, text []byte) error {
-	syntax, ok := errors.AsType[*yaml.LoadError](err)
-	if !ok {
-		return origin{file: d.file}.errorf("not valid YAML: %w", err)
-	}
-	at := origin{file: d.file, line: syntax.Mark.Line}
-	if syntax.Stage == yaml.ReaderStage {
-		return at.errorf("%s; save the file as UTF-8 text", syntax.Message)
-	}
-	lines := strings.Split(string(text), "\n")
-	excerpt := func(line int) string {
-		if line < 1 || line > len(lines) || lines[line-1] == "" {
-			return ""
-		}
-		return " at " + quote(strings.TrimRight(lines[line-1], "\r"))
-	}
-	cause := syntax.Message + excerpt(at.line)
-	if from := syntax.ContextMark.Line; syntax.ContextMsg != "" && from != at.line {
-		cause += fmt.Sprintf(", %s from line %d%s", syntax.ContextMsg, from, excerpt(from))
-	}
-	return at.errorf(`not valid YAML: %s; there and just above, write "key: value" with plain spaces and no tabs`, cause)
-}
-
-// checkSize refuses alias bombs and cycles, so that later walks need no limit.
-func (d *draft) checkSize(n *yaml.Node, budget *int, depth int) error {
-	if *budget -= 1 + len(resolve(n).Value)/16; *budget < 0 || depth > maxDepth {
-		return d.at(n, "").errorf("too large or too deep with its aliases expanded; write the values out")
-	}
-	for _, child := range resolve(n).Content {
-		if err := d.checkSize(child, budget, depth+1); err != nil {
 			return err
 		}
 	}
@@ -138,10 +79,6 @@ func resolve(n *yaml.Node) *yaml.Node {
 }
 
 func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
-
-func (d *draft) at(n *yaml.Node, key string) origin {
-	return origin{file: d.file, line: n.Line, key: key}
-}
 
 // entry is one key of a mapping, in its canonical spelling, and its value.
 type entry struct {
@@ -160,6 +97,9 @@ func (d *draft) entries(n *yaml.Node, parent string) ([]entry, error) {
 	var own, merged []entry
 	lines := map[string]int{}
 	for pair := range slices.Chunk(n.Content, 2) {
+		if len(own) == maxKeys {
+			break
+		}
 		name, node := resolve(pair[0]), resolve(pair[1])
 		if name.ShortTag() == "!!merge" {
 			for _, source := range items(node) {
@@ -167,7 +107,7 @@ func (d *draft) entries(n *yaml.Node, parent string) ([]entry, error) {
 				if err != nil {
 					return nil, err
 				}
-				merged = append(merged, more...)
+				merged = addMissing(merged, more)
 			}
 			continue
 		}
@@ -178,13 +118,17 @@ func (d *draft) entries(n *yaml.Node, parent string) ([]entry, error) {
 		lines[key] = pair[0].Line
 		own = append(own, entry{d.at(pair[0], key), node})
 	}
-	for _, e := range merged {
-		if _, ok := lines[e.key]; !ok {
-			lines[e.key] = e.line
-			own = append(own, e)
+	return addMissing(own, merged), nil
+}
+
+// addMissing appends the entries whose keys are new.
+func addMissing(entries, more []entry) []entry {
+	for _, e := range more {
+		if len(entries) < maxKeys && !slices.ContainsFunc(entries, func(have entry) bool { return have.key == e.key }) {
+			entries = append(entries, e)
 		}
 	}
-	return own, nil
+	return entries
 }
 
 // items lets one value stand for a list of one.
@@ -206,14 +150,14 @@ func (d *draft) applyTop(e entry) error {
 		return d.applyDCQCN(e)
 	}
 	if s, ok := find(deviceSettings, e.key); ok {
-		return applyEntry(s, &d.device, e)
+		return applyEntry(d, s, &d.device, e)
 	}
 	s, ok := find(interfaceSettings, e.key)
 	if !ok || s.traits&inherited == 0 {
 		return unknownKey(e, atTop)
 	}
 	d.shared.written[e.key] = e.origin
-	return applyEntry(s, &d.shared.Interface, e)
+	return applyEntry(d, s, &d.shared.Interface, e)
 }
 
 func (d *draft) applyDCQCN(section entry) error {
@@ -226,7 +170,7 @@ func (d *draft) applyDCQCN(section entry) error {
 		if !ok {
 			return unknownKey(e, inDCQCN)
 		}
-		if err := applyEntry(s, &d.device.DCQCN, e); err != nil {
+		if err := applyEntry(d, s, &d.device.DCQCN, e); err != nil {
 			return err
 		}
 	}
@@ -252,7 +196,7 @@ func (d *draft) applyInterfaces(section entry) error {
 				return unknownKey(e, inInterface)
 			}
 			i.written[e.key] = e.origin
-			if err := applyEntry(s, &i.Interface, e); err != nil {
+			if err := applyEntry(d, s, &i.Interface, e); err != nil {
 				return err
 			}
 		}
@@ -260,15 +204,32 @@ func (d *draft) applyInterfaces(section entry) error {
 	return nil
 }
 
-func applyEntry[T any](s setting[T], target *T, e entry) error {
+func applyEntry[T any](d *draft, s setting[T], target *T, e entry) error {
 	var values []value
+	seen := map[string]bool{}
 	for _, item := range items(e.node) {
-		at := origin{file: e.file, line: item.Line, key: e.key}
-		if item = resolve(item); item.Kind != yaml.ScalarNode || isNull(item) {
-			return at.errorf("expected a plain value here; check the indentation, and quote a value that has brackets or ends in a colon")
+		item = unbracket(item)
+		if n := resolve(item); n.Kind != yaml.ScalarNode || isNull(n) {
+			return d.at(item, e.key).errorf("expected a plain value here; check the indentation, and quote a value that has brackets or ends in a colon")
 		}
-		values = append(values, value{item.Value, at})
+		for text, line := range d.scalars(item) {
+			if s.isList && seen[text] {
+				continue
+			}
+			seen[text], values = true, append(values, value{text, origin{file: e.file, line: line, key: e.key}})
+			if n := len(values); n > maxListLength && n&(n-1) == 0 {
+				// A list this long is probably refused. Find out before it takes more memory.
+				if err := assignEntry(s, target, e, values); err != nil {
+					return err
+				}
+			}
+		}
 	}
+	d.typed.note(e.key, values)
+	return assignEntry(s, target, e, values)
+}
+
+func assignEntry[T any](s setting[T], target *T, e entry, values []value) error {
 	switch {
 	case s.isList:
 	case len(values) == 0:
@@ -277,6 +238,14 @@ func applyEntry[T any](s setting[T], target *T, e entry) error {
 		return e.errorf("takes one value, not a list")
 	}
 	return s.assign(target, values)
+}
+
+// unbracket undoes YAML's reading of [2001:db8::2] as a list, where that is itself an item.
+func unbracket(n *yaml.Node) *yaml.Node {
+	if n.Kind == yaml.SequenceNode && len(n.Content) == 1 && strings.Contains(n.Content[0].Value, ":") {
+		return n.Content[0]
+	}
+	return n
 }
 
 // place is a part of the file, worded to follow "belongs".
@@ -315,6 +284,11 @@ func spellings() []spelling {
 
 // unknownKey names the nearest known key, preferring one that is valid here.
 func unknownKey(e entry, here place) error {
+	if key, ok := strings.CutPrefix(e.key, "no_"); ok {
+		if s, ok := find(deviceSettings, key); ok && isSwitch(s) {
+			return origin{file: e.file, line: e.line}.errorf(`unknown key %s; what %s does is written "%s: false"`, quote(e.key), "--no-"+s.flag()[2:], key)
+		}
+	}
 	word := fmt.Sprintf("%.32s", e.key)
 	cost := func(s spelling) int {
 		n := 2 * levenshtein.ComputeDistance(word, s.word)
@@ -333,3 +307,6 @@ func unknownKey(e entry, here place) error {
 	}
 	return at.errorf("unknown key %s; did you mean %q?", quote(e.key), nearest.key)
 }
+
+// isSwitch reports whether a setting is true or false.
+func isSwitch(s setting[Config]) bool { return slices.Equal(s.show(&Config{}), []string{"false"}) }
