@@ -212,6 +212,9 @@ func wantFiles(t *testing.T, root, prefix, manualSuffix string) {
 	want := installedFiles(manualSuffix)
 	for i := range want {
 		want[i] = prefix + want[i]
+		if prefix == "usr/" { // the .deb
+			want[i] = strings.Replace(want[i], "site-functions", "vendor-completions", 1)
+		}
 	}
 	if diff := cmp.Diff(want, filesUnder(t, root)); diff != "" {
 		t.Errorf("installed files (-want +got):\n%s", diff)

@@ -138,7 +138,9 @@ func TestDaemonRunsAsTheUnitSays(t *testing.T) {
 
 	writeReadable(t, config, fmt.Sprintf(settings, ", 198.51.100.9/24"))
 	for _, line := range unit["ExecReload"] {
-		a.Run("env", "MAINPID="+strconv.Itoa(daemon.PID()), "sh", "-c", command(line))
+		if out := a.Run("env", "MAINPID="+strconv.Itoa(daemon.PID()), "sh", "-c", command(line)); out != "" {
+			t.Errorf("%s fills the journal with:\n%s", line, out)
+		}
 	}
 	lab.Eventually(t, 10*time.Second, func() error {
 		return b.PingWithin(netip.MustParseAddr("198.51.100.9"), 65520, time.Second)

@@ -41,6 +41,9 @@ place 644 share/ipoibd/alerts.yaml cat packaging/alerts.yaml
 place 644 share/ipoibd/dashboard.json cat packaging/dashboard.json
 place 644 share/bash-completion/completions/ipoibd bin/ipoibd completion bash
 place 644 share/zsh/site-functions/_ipoibd bin/ipoibd completion zsh
+if [ "$prefix" = /usr ]; then # where Debian's zsh looks instead
+	place 644 share/zsh/vendor-completions/_ipoibd bin/ipoibd completion zsh
+fi
 place 644 share/fish/vendor_completions.d/ipoibd.fish bin/ipoibd completion fish
 
 if [ "$action" = remove ]; then

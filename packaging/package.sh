@@ -31,10 +31,14 @@ for arch; do
 	CGO_ENABLED=0 GOOS=linux GOARCH=$arch "$GO" build -trimpath \
 		-ldflags "-s -w -X main.version=$version" -o "$binary" ./cmd/ipoibd
 
-	root=$work/root.$arch
-	packaging/layout.sh install "$root" /usr "$binary"
-	gzip -9n "$root/usr/share/man/man8/ipoibd.8"
 	for format in deb rpm; do
+		root=$work/$format.$arch
+		packaging/layout.sh install "$root" /usr "$binary"
+		gzip -9n "$root/usr/share/man/man8/ipoibd.8"
+		case $format in
+		deb) rm -r "$root/usr/share/zsh/site-functions" ;;
+		rpm) rm -r "$root/usr/share/zsh/vendor-completions" ;;
+		esac
 		ROOT=$root ARCH=$arch NUMBER=$number "$NFPM" package \
 			--config packaging/nfpm.yaml --packager "$format" --target "$dist/$name.$format"
 	done

@@ -3,8 +3,10 @@ package main
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
@@ -47,13 +49,23 @@ func (c *runCmd) Run(ctx context.Context, hup hangups) error {
 
 	err := c.serve(ctx, hup, stderr)
 	if err != nil && !errors.Is(err, errReported) {
-		printError(stderr, err)
+		printFailure(stderr, err)
 		err = errors.Join(errReported, err)
 	}
 	patience, cancel := context.WithTimeout(ctx, flushOnFailure)
 	defer cancel()
 	flush(patience, stderr)
 	return err
+}
+
+// printFailure is printError for the daemon, whose stderr may be the journal.
+func printFailure(w io.Writer, err error) {
+	var line strings.Builder
+	if logging.ToJournal() {
+		line.WriteString(logging.Priority(zap.ErrorLevel))
+	}
+	printError(&line, err)
+	_, _ = io.WriteString(w, line.String())
 }
 
 // flush waits for the queue until a moment after ctx ends.
@@ -76,9 +88,15 @@ func (c *runCmd) serve(ctx context.Context, hup hangups, stderr *logging.Queue) 
 	if cfg.LogFormat == config.LogConsole {
 		encoder = logging.Console()
 	}
+	if logging.ToJournal() {
+		encoder = logging.WithPriority(encoder)
+	}
 	level := zap.NewAtomicLevelAt(cfg.LogLevel)
 	log := logging.New(stderr, encoder, level)
 	zap.RedirectStdLog(log) // for libraries
+	for _, w := range cfg.Warnings {
+		log.Warn(oneLine(w))
+	}
 
 	reload, load := c.reloads(hup)
 	err = daemon.Run(ctx, daemon.Options{Config: cfg, Log: log, Level: level, Version: buildVersion(), Reload: reload, Load: load})

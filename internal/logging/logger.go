@@ -14,6 +14,9 @@ func JSON() zapcore.Encoder { return zapcore.NewJSONEncoder(layout()) }
 func Console() zapcore.Encoder {
 	l := layout()
 	l.EncodeLevel, l.ConsoleSeparator = zapcore.CapitalLevelEncoder, " "
+	if ToJournal() {
+		l.TimeKey = "" // the journal shows its own
+	}
 	return zapcore.NewConsoleEncoder(l)
 }
 

@@ -1,0 +1,91 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"ipoibd/internal/lab"
+)
+
+// mebibyteOf repeats an item between a head and a tail, as often as a file may hold it.
+func mebibyteOf(head, item, tail string) string {
+	return head + strings.Repeat(item, (1<<20-len(head)-len(tail))/len(item)) + tail
+}
+
+func TestCostlyFilesAreRefusedWithin64MiB(t *testing.T) {
+	for name, text := range map[string]string{
+		"empty pairs":      mebibyteOf("{", "?,", "}"),
+		"fewer, then done": "- {" + strings.Repeat("?,", 60_000) + "}",
+		"empty items":      mebibyteOf("", "-\n", ""),
+		"one key":          mebibyteOf("", "a: 1\n", ""),
+		"comments":         mebibyteOf("", "- #\n", ""),
+		"a long tag":       mebibyteOf("%TAG ! "+strings.Repeat("a", 1<<19)+"\n---\n[", "!a ,", "]"),
+		"a bad last peer":  "peers: [" + strings.Repeat("a,", 250_000) + "?x]",
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			// Our own children would start out with this process's peak, so GNU time stands between.
+			out, _ := exec.Command("time", "-q", "-f", "%x %M", lab.Binary(t), "check", "--config", writeConfig(t, "", text)).CombinedOutput()
+			refusal, usage, _ := strings.Cut(strings.TrimSpace(string(out)), "\n")
+			if kib, err := strconv.Atoi(strings.TrimPrefix(usage, "1 ")); err != nil || kib > 64<<10 {
+				t.Errorf("exit code and KiB: %q, after %q", usage, refusal)
+			}
+		})
+	}
+}
+
+func TestLargeFilesAreAccepted(t *testing.T) {
+	t.Parallel()
+	h := lab.NewHost(t, "h")
+	for _, text := range []string{
+		"peers: [" + strings.Repeat("a,", 250_000) + "]",
+		mebibyteOf("peers: a\n#", "{?,", ""),
+		mebibyteOf(`{"peers": [`, `"192.0.2.2", `, "]}"),
+	} {
+		finish(t, h, command(t, "check", "--config", writeConfig(t, "", text))).prints(0, "peers: [")
+	}
+}
+
+func TestCheckWarnsOnStderr(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	o := finish(t, h, command(t, "check", "--peer", "192.0.2.2", "--pkey", "9001"))
+	if o.code != 0 || !strings.Contains(o.stdout, "pkey: 0x2329") || !strings.Contains(o.stderr, `warning: --pkey: "9001"`) {
+		t.Errorf("got %+v", o)
+	}
+}
+
+func TestLinesForTheJournalCarryTheirPriority(t *testing.T) {
+	h := lab.NewHost(t, "h")
+	logOf := func(args ...string) string {
+		r, w, err := os.Pipe()
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer r.Close()
+		info, _ := w.Stat()
+		id := info.Sys().(*syscall.Stat_t)
+		cmd := command(t, args...)
+		cmd.Stderr, cmd.Env = w, []string{fmt.Sprintf("JOURNAL_STREAM=%d:%d", id.Dev, id.Ino)}
+		h.StartCommand(cmd).Wait(30 * time.Second)
+		_ = w.Close()
+		text, _ := io.ReadAll(r)
+		return string(text)
+	}
+	// The name is that of a device which is no TUN, so the daemon warns and then fails.
+	for format, want := range map[string][2]string{
+		"console": {"<4>WARN --pkey", "\n<3>ipoibd: "},
+		"json":    {`<4>{"level":"warn"`, "\n" + `<3>{"level":"error"`},
+	} {
+		log := logOf("--peer", "192.0.2.2", "--pkey", "9001", "--name", "lo", "--log-format", format)
+		if !strings.HasPrefix(log, want[0]) || !strings.Contains(log, want[1]) {
+			t.Errorf("want %q in:\n%s", want, log)
+		}
+	}
+}
