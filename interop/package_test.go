@@ -81,6 +81,7 @@ func TestPackages(t *testing.T) {
 			}
 			h.Run("env", "-C", "/", "PATH=/nonexistent", deb+"/usr/bin/ipoibd", "demo")
 			wantQuietInstallation(t, h, name+".deb")
+			wantUpgradeToKeepRoutes(t, name+".deb")
 		}
 	}
 }

@@ -1,11 +1,13 @@
 package metrics
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"log"
 	"net"
 	"net/http"
+	"syscall"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -38,9 +40,13 @@ type Server struct {
 	stopped chan struct{}
 }
 
-// Listen starts a server on a TCP address.
+// Listen starts a server on a TCP address, which the host need not have yet.
 func Listen(addr string, source Source) (*Server, error) {
-	listener, err := net.Listen("tcp", addr)
+	early := net.ListenConfig{Control: func(_, _ string, socket syscall.RawConn) error {
+		return socket.Control(func(fd uintptr) { _ = syscall.SetsockoptInt(int(fd), syscall.SOL_IP, syscall.IP_FREEBIND, 1) })
+	}}
+	early.SetMultipathTCP(false) // which has no such option in older kernels
+	listener, err := early.Listen(context.Background(), "tcp", addr)
 	if err != nil {
 		return nil, err
 	}

@@ -14,12 +14,17 @@ peers: [192.0.2.1, 192.0.2.2]
 #bind: eth0                  # example
 #allow: [203.0.113.0/24]     # example
 
+# The interface and every route through it outlive a restart, a crash and an
+# upgrade. "ipoibd remove" deletes it once the daemon has stopped.
+persist: true
+
 interfaces:
   - name: ib0
     addresses: [198.51.100.1/24]   # different on every host
     #mode: connected
     #mtu: 65520
     #pkey: 0xffff
+    #routes: [{to: 203.0.113.0/24, via: 198.51.100.2}]   # example
 
 #port: 4791
 #connections: 1              # per peer; more spread the load over cores and paths

@@ -16,7 +16,7 @@ import (
 // works at once: IPv6 ones skip the kernel's duplicate detection. A
 // link-local one takes the place of any that the kernel has made up.
 func (d *Device) AddAddress(address netip.Prefix) error {
-	err := d.netlink.AddrAdd(d.link, toNetlink(address))
+	err := d.addSigned(address)
 	switch {
 	case err == nil:
 		d.added[address] = true
@@ -82,9 +82,5 @@ func (d *Device) RemoveAddress(address netip.Prefix) error {
 
 func toNetlink(address netip.Prefix) *netlink.Addr {
 	ip := address.Addr()
-	a := &netlink.Addr{IPNet: &net.IPNet{IP: ip.AsSlice(), Mask: net.CIDRMask(address.Bits(), ip.BitLen())}}
-	if ip.Is6() {
-		a.Flags = unix.IFA_F_NODAD
-	}
-	return a
+	return &netlink.Addr{IPNet: &net.IPNet{IP: ip.AsSlice(), Mask: net.CIDRMask(address.Bits(), ip.BitLen())}}
 }

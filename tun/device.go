@@ -35,9 +35,12 @@ type Config struct {
 // thread that opened it, whichever thread uses it later.
 type Device struct {
 	netlink    *netlink.Handle
+	raw        nl.SocketHandle // for what the handle cannot say
 	link       netlink.Link
+	ours       bool // we or an earlier process created it
 	persistent bool
-	writer     int // the detached queue that takes every write, or -1
+	keep       bool // Close leaves the addresses
+	writer     int  // the detached queue that takes every write, or -1
 	queues     []*Queue
 	added      map[netip.Prefix]bool
 }
@@ -59,10 +62,14 @@ func Open(cfg Config) (_ *Device, err error) {
 			_ = d.Close()
 		}
 	}()
+	if d.raw.Socket, err = nl.Subscribe(unix.NETLINK_ROUTE); err != nil {
+		return nil, fmt.Errorf("open a netlink socket: %w", err)
+	}
 	existing, err := d.findExisting(cfg.Name)
 	if err != nil {
 		return nil, err
 	}
+	d.ours = existing == nil || existing.Alias == keptMark
 	if err := d.openQueues(cfg.Name, max(cfg.Queues, 1), existing); err != nil {
 		return nil, err
 	}
@@ -74,7 +81,10 @@ func Open(cfg Config) (_ *Device, err error) {
 		// kernels have no alternative names.
 		_ = handle.LinkSetAlias(d.link, mark)
 		_ = handle.LinkAddAltName(d.link, mark+"-"+cfg.Name)
+	} else if err := d.findSigned(); err != nil {
+		return nil, fmt.Errorf("read the addresses of %s: %w", cfg.Name, err)
 	}
+	d.keep = existing != nil && (d.ours || len(d.added) > 0) // as an earlier process left it
 	// This fails where IPv6 is off, and then there is nothing to prevent.
 	_ = handle.LinkSetIP6AddrGenMode(d.link, nl.IN6_ADDR_GEN_MODE_NONE)
 
@@ -111,7 +121,7 @@ func (d *Device) findExisting(name string) (*netlink.Tuntap, error) {
 		return nil, fmt.Errorf("interface %s exists and is not a TUN: choose another name with --name", name)
 	}
 	// The kernel would let us share a multi-queue device with its present user.
-	if existing.NonPersist || existing.Queues+existing.DisabledQueues > 0 {
+	if inUse(existing) {
 		return nil, explain("open "+name, unix.EBUSY)
 	}
 	return existing, nil
@@ -152,16 +162,29 @@ func (d *Device) SetMTU(mtu int) error {
 	return nil
 }
 
-// Close removes the device. A persistent one stays, less the addresses that
-// AddAddress gave it. No queue may be in use.
+// SetCarrier tells the kernel whether the link below the device works. It does at first.
+func (d *Device) SetCarrier(on bool) error {
+	flag := 0
+	if on {
+		flag = 1
+	}
+	if err := unix.IoctlSetPointerInt(d.queues[0].reader, unix.TUNSETCARRIER, flag); err != nil {
+		return explain("set the carrier of "+d.link.Attrs().Name, err)
+	}
+	return nil
+}
+
+// Close removes the device, but see [Device.SetPersist]. A prepared one stays,
+// less the addresses that AddAddress gave it. No queue may be in use.
 func (d *Device) Close() error {
 	var errs []error
-	if d.persistent {
+	if d.persistent && !d.keep {
 		for address := range d.added {
 			errs = append(errs, d.RemoveAddress(address))
 		}
 	}
 	errs = append(errs, d.closeQueues())
 	d.netlink.Close()
+	d.raw.Close()
 	return errors.Join(errs...)
 }

@@ -7,5 +7,5 @@
 // hands a given flow to the same queue. So every queue needs a reader.
 //
 // The package knows nothing of RoCE or IPoIB. Of this module it imports only
-// internal/checksum and internal/netwatch.
+// internal/checksum, internal/fib and internal/netwatch.
 package tun

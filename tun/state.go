@@ -40,6 +40,18 @@ func (s State) Equal(t State) bool {
 
 // State reads the device's state from the kernel, or returns [ErrDeleted].
 func (d *Device) State() (State, error) {
+	s, err := d.StateWithoutRoutes()
+	if err != nil {
+		return State{}, err
+	}
+	if s.Routes, err = d.routes(); err != nil {
+		return State{}, fmt.Errorf("read the interface's routes: %w", err)
+	}
+	return s, nil
+}
+
+// StateWithoutRoutes is State at a cost that does not grow with the routing tables.
+func (d *Device) StateWithoutRoutes() (State, error) {
 	link, err := d.netlink.LinkByIndex(d.Index())
 	if isNotFound(err) {
 		return State{}, ErrDeleted
@@ -50,9 +62,6 @@ func (d *Device) State() (State, error) {
 	s := State{Up: link.Attrs().Flags&net.FlagUp != 0, MTU: link.Attrs().MTU}
 	if s.Addresses, err = d.addresses(); err != nil {
 		return State{}, fmt.Errorf("read the interface's addresses: %w", err)
-	}
-	if s.Routes, err = d.routes(); err != nil {
-		return State{}, fmt.Errorf("read the interface's routes: %w", err)
 	}
 	return s, nil
 }

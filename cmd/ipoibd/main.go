@@ -24,6 +24,7 @@ type commands struct {
 	Check      checkCmd      `cmd:"" help:"Validate a configuration, and print it with every default."`
 	Doctor     doctorCmd     `cmd:"" help:"Say what on this host would stop or slow the daemon."`
 	Probe      probeCmd      `cmd:"" help:"Test another host's IPoIB connected-mode stack."`
+	Remove     removeCmd     `cmd:"" help:"Remove the interfaces that --persist has left."`
 	Demo       demoCmd       `cmd:"" help:"Run two daemons in private namespaces, and send traffic between them."`
 	Completion completionCmd `cmd:"" help:"Print a completion script for bash, zsh or fish."`
 	Version    versionCmd    `cmd:"" help:"Print the version."`

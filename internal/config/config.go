@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap/zapcore"
 
+	"ipoibd/internal/fib"
 	"ipoibd/ipoib"
 	"ipoibd/rc"
 	"ipoibd/roce"
@@ -55,6 +56,8 @@ type Interface struct {
 	PKey      roce.PKey
 	QKey      roce.QKey
 	QPN       roce.QPN // 0: the link's stable default
+	Routes    []fib.Static
+	Persist   bool // the interface outlives the daemon
 }
 
 // Bind names underlay addresses: one address, or all those of a device.

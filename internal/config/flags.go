@@ -24,6 +24,7 @@ type Flags struct {
 
 	Name        *string `placeholder:"NAME" help:"Name of the interface (default: ib0)."`
 	Mode        *string `placeholder:"MODE" complete:"connected datagram" help:"connected or datagram (default: connected)."`
+	Persist     *bool   `negatable:"" help:"Keep the interface, with its addresses and routes, when the daemon ends (default: off)."`
 	Connections *string `placeholder:"1-16" help:"Connections per peer (default: 1)."`
 	Workers     *string `placeholder:"0-16" help:"Data-path workers, at most one per connection (default: 0, by CPU count)."`
 	CNPDSCP     *string `name:"cnp-dscp" placeholder:"0-63" help:"DSCP of congestion notifications (default: 48)."`

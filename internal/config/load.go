@@ -154,6 +154,9 @@ func (f Flags) byKey() map[string][]string {
 	if f.GSO != nil {
 		given["gso"] = []string{strconv.FormatBool(*f.GSO)}
 	}
+	if f.Persist != nil {
+		given["persist"] = []string{strconv.FormatBool(*f.Persist)}
+	}
 	return given
 }
 

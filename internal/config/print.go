@@ -17,7 +17,9 @@ func (c Config) YAML() ([]byte, error) {
 	top := mapping(deviceSettings, &c, c.notes())
 	interfaces := &yaml.Node{Kind: yaml.SequenceNode}
 	for _, i := range c.Interfaces {
-		interfaces.Content = append(interfaces.Content, mapping(interfaceSettings, &i, i.notes()))
+		item := mapping(interfaceSettings, &i, i.notes())
+		item.Content = append(item.Content, scalar("routes"), routesNode(i.Routes))
+		interfaces.Content = append(interfaces.Content, item)
 	}
 	top.Content = append(top.Content,
 		scalar("dcqcn"), mapping(dcqcnSettings, &c.DCQCN, nil),

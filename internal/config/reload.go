@@ -23,6 +23,7 @@ func (c Config) Reload(next Config) (applied Config, needRestart []string) {
 			continue
 		}
 		kept++
+		i.Routes = next.Interfaces[m].Routes
 		needRestart = append(needRestart, adopt(interfaceSettings, i, &next.Interfaces[m], i.Name+".")...)
 		if running := c.Interfaces[n].Peers; len(i.Peers) == 0 && len(running) > 0 {
 			// Without a list the whole subnet is let in, which no slip of an edit may bring about.

@@ -45,6 +45,7 @@ var interfaceSettings = []setting[Interface]{
 	one("pkey", distinct, func(i *Interface) *roce.PKey { return &i.PKey }, parsePKey, plain),
 	one("qkey", 0, func(i *Interface) *roce.QKey { return &i.QKey }, parseQKey, plain),
 	one("qpn", distinct, func(i *Interface) *roce.QPN { return &i.QPN }, orAuto(parseQPN), showQPN),
+	one("persist", live|inherited, func(i *Interface) *bool { return &i.Persist }, parseBool, plain),
 }
 
 var dcqcnSettings = []setting[rc.DCQCN]{

@@ -191,17 +191,24 @@ func (d *draft) applyInterfaces(section entry) error {
 		}
 		i := d.addInterface(d.at(item, section.key))
 		for _, e := range entries {
-			s, ok := find(interfaceSettings, e.key)
-			if !ok {
-				return unknownKey(e, inInterface)
-			}
-			i.written[e.key] = e.origin
-			if err := applyEntry(d, s, &i.Interface, e); err != nil {
+			if err := d.applyToInterface(i, e); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+func (d *draft) applyToInterface(i *draftInterface, e entry) error {
+	if e.key == "routes" {
+		return d.applyRoutes(i, e)
+	}
+	s, ok := find(interfaceSettings, e.key)
+	if !ok {
+		return unknownKey(e, inInterface)
+	}
+	i.written[e.key] = e.origin
+	return applyEntry(d, s, &i.Interface, e)
 }
 
 func applyEntry[T any](d *draft, s setting[T], target *T, e entry) error {
@@ -255,6 +262,7 @@ const (
 	atTop       place = "at the top level"
 	inInterface place = "in an item of interfaces"
 	inDCQCN     place = "under dcqcn"
+	inRoute     place = "in an item of routes"
 )
 
 // spelling is a word that an operator may have meant as key.
@@ -264,7 +272,8 @@ type spelling struct {
 }
 
 func spellings() []spelling {
-	all := []spelling{{"interfaces", "interfaces", atTop}, {"dcqcn", "dcqcn", atTop}}
+	all := []spelling{{"interfaces", "interfaces", atTop}, {"dcqcn", "dcqcn", atTop}, {"routes", "routes", inInterface}}
+	all = append(all, routeSpellings()...)
 	for _, s := range deviceSettings {
 		all = append(all, spelling{s.key, s.key, atTop})
 	}

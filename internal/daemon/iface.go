@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"ipoibd/internal/config"
+	"ipoibd/internal/fib"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
 	"ipoibd/tun"
@@ -23,13 +24,30 @@ const restoreDelay = 100 * time.Millisecond
 // An iface is the kernel's side of one link.
 type iface struct {
 	name  string
-	tun   *tun.Device
+	tun   tunnel
 	state tun.State // as the device was last told
 
 	linkLocal netip.Prefix
 	managed   []netip.Prefix // the addresses that we last wanted it to have
 	refused   []netip.Prefix // those of them that the kernel would not add
 	mtu       int            // the MTU that we last gave it
+	carrier   bool
+	unrouted  []error // why configured routes are missing
+}
+
+// A tunnel is a TUN with its configured routes.
+type tunnel struct {
+	*tun.Device
+	routes *fib.Keeper
+}
+
+func (t tunnel) Close() error {
+	var errs []error
+	if !t.Kept() {
+		errs = t.routes.Keep(nil)
+	}
+	t.routes.Close()
+	return errors.Join(append(errs, t.Device.Close())...)
 }
 
 func openIface(settings config.Interface, queues int) (*iface, error) {
@@ -38,7 +56,23 @@ func openIface(settings config.Interface, queues int) (*iface, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &iface{name: settings.Name, tun: device, mtu: mtu}, nil
+	routes, err := fib.NewKeeper(device.Index())
+	if err == nil && device.Kept() {
+		if err = routes.Adopt(); err != nil {
+			routes.Close()
+		}
+	}
+	if err != nil {
+		return nil, errors.Join(err, device.Close())
+	}
+	// What an earlier daemon added is ours to remove, if the configuration has dropped it.
+	i := &iface{name: settings.Name, tun: tunnel{device, routes}, managed: device.Added(), mtu: mtu, carrier: true}
+	for _, address := range i.managed {
+		if address.Addr().Is6() && address.Addr().IsLinkLocalUnicast() && !slices.Contains(settings.Addresses, address) {
+			i.linkLocal = address
+		}
+	}
+	return i, nil
 }
 
 // queueOf returns a worker's handle on the TUN of a link. Each queue goes to one
@@ -59,6 +93,9 @@ func (d *daemon) refreshIface(link int, i *iface, restore bool) error {
 		if resized || readdressed {
 			state, err = i.tun.State()
 		}
+		d.followCarrier(link, i)
+		d.keepRoutes(link, i, state, restore || readdressed)
+		d.followPersist(link, i)
 	}
 	switch {
 	case errors.Is(err, tun.ErrDeleted):
@@ -80,6 +117,45 @@ func (d *daemon) refreshIface(link int, i *iface, restore bool) error {
 	}
 	d.plane.exclusive(func(now roce.Time) { d.plane.device.SetInterface(now, link, told) })
 	return nil
+}
+
+// followPersist waits for all else to work, so that a start which fails neither
+// leaves a new interface nor takes a kept one with it.
+func (d *daemon) followPersist(link int, i *iface) {
+	if d.problems.firstFatal() != nil {
+		return
+	}
+	if err := i.tun.SetPersist(d.Config.Interfaces[link].Persist); err != nil {
+		d.problems.fail(err)
+	}
+}
+
+// followCarrier lets routing daemons see that an interface has no underlay.
+func (d *daemon) followCarrier(link int, i *iface) {
+	carrier := slices.ContainsFunc(d.gids, func(g *gid) bool { return slices.Contains(g.links, link) })
+	if carrier == i.carrier {
+		return
+	}
+	if err := i.tun.SetCarrier(carrier); err != nil {
+		d.problems.warn(err)
+		return
+	}
+	i.carrier = carrier
+}
+
+// keepRoutes does for routes what keepAddresses does for addresses.
+func (d *daemon) keepRoutes(link int, i *iface, state tun.State, restore bool) {
+	switch wanted := d.Config.Interfaces[link].Routes; {
+	case !state.Up: // the kernel takes no route
+		i.unrouted = nil
+	case restore:
+		i.unrouted = i.tun.routes.Keep(wanted)
+	case len(wanted) > 0:
+		d.problems.retry(restoreDelay)
+	}
+	for _, err := range i.unrouted {
+		d.problems.warn(fmt.Errorf("%s: %w", i.name, err))
+	}
 }
 
 // followPathMTU sizes an interface that has no configured MTU to its underlay.

@@ -78,6 +78,6 @@ func (e *exam) checkName(i config.Interface) {
 	case tun.NonPersist || tun.Queues+tun.DisabledQueues > 0 || tun.RawFlags&unix.IFF_LOWER_UP != 0:
 		e.report(check, Fail, i.Name+" is in use", "stop the program that holds it, or "+fix)
 	default:
-		e.ok(check, "%s is a prepared TUN device", i.Name)
+		e.ok(check, "%s is a TUN device that was prepared, or left by --persist", i.Name)
 	}
 }

@@ -1,0 +1,65 @@
+package tun
+
+import (
+	"encoding/binary"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/fib"
+	"ipoibd/internal/netwatch"
+)
+
+// ifaProto is the attribute in which Linux 5.18 and later remember who added an
+// address. Package netlink knows nothing of it.
+const ifaProto = 11
+
+// Added returns the addresses that AddAddress has given the device, also in an
+// earlier process if the kernel can tell.
+func (d *Device) Added() []netip.Prefix {
+	return slices.SortedFunc(maps.Keys(d.added), netip.Prefix.Compare)
+}
+
+func (d *Device) request(kind, flags int, header *nl.IfAddrmsg) *nl.NetlinkRequest {
+	r := nl.NewNetlinkRequest(kind, flags)
+	r.Sockets = map[int]*nl.SocketHandle{unix.NETLINK_ROUTE: &d.raw}
+	r.AddData(header)
+	return r
+}
+
+// addSigned adds an address that findSigned will know.
+func (d *Device) addSigned(address netip.Prefix) error {
+	ip := address.Addr().AsSlice()
+	header := nl.NewIfAddrmsg(nl.GetIPFamily(ip))
+	header.Index, header.Prefixlen = uint32(d.Index()), uint8(address.Bits())
+	r := d.request(unix.RTM_NEWADDR, unix.NLM_F_CREATE|unix.NLM_F_EXCL|unix.NLM_F_ACK, header)
+	r.AddData(nl.NewRtAttr(unix.IFA_LOCAL, ip))
+	r.AddData(nl.NewRtAttr(ifaProto, []byte{fib.Protocol}))
+	if address.Addr().Is6() {
+		header.Flags = unix.IFA_F_NODAD
+	} else if address.Bits() < 31 {
+		broadcast := binary.BigEndian.Uint32(ip) | ^uint32(0)>>address.Bits()
+		r.AddData(nl.NewRtAttr(unix.IFA_BROADCAST, binary.BigEndian.AppendUint32(nil, broadcast)))
+	}
+	_, err := r.Execute(unix.NETLINK_ROUTE, 0)
+	return err
+}
+
+// findSigned notes the addresses that an earlier process added.
+func (d *Device) findSigned() error {
+	messages, err := netwatch.Dump(func() ([][]byte, error) {
+		return d.request(unix.RTM_GETADDR, unix.NLM_F_DUMP, nl.NewIfAddrmsg(unix.AF_UNSPEC)).Execute(unix.NETLINK_ROUTE, unix.RTM_NEWADDR)
+	})
+	for _, m := range messages {
+		header := nl.DeserializeIfAddrmsg(m)
+		attributes, _ := nl.ParseRouteAttrAsMap(m[header.Len():])
+		ip, ok := netip.AddrFromSlice(attributes[unix.IFA_ADDRESS].Value)
+		if ok && int(header.Index) == d.Index() && slices.Equal(attributes[ifaProto].Value, []byte{fib.Protocol}) {
+			d.added[netip.PrefixFrom(ip, int(header.Prefixlen))] = true
+		}
+	}
+	return err
+}
