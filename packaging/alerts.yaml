@@ -50,7 +50,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.device }} on {{ $labels.instance }} gets packets with a wrong ICRC. Look for NAT, or try gso: false on the sender."
+          summary: "{{ $labels.device }} on {{ $labels.instance }} gets packets with a wrong ICRC. Look for NAT, masquerading or a faulty NIC."
 
       - alert: IpoibdKeyMismatch
         expr: rate(ipoibd_dropped_packets_total{reason=~"pkey_violation|qkey_violation"}[5m]) > 0

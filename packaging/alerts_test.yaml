@@ -110,7 +110,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: "a:9791", device: ib0}
             exp_annotations:
-              summary: "ib0 on a:9791 gets packets with a wrong ICRC. Look for NAT, or try gso: false on the sender."
+              summary: "ib0 on a:9791 gets packets with a wrong ICRC. Look for NAT, masquerading or a faulty NIC."
 
   - name: a wrong key, but no other drop
     interval: 1m

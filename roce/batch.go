@@ -17,9 +17,10 @@ func (t *Train) Packets() int {
 	return (len(t.Data) + t.Segment - 1) / t.Segment
 }
 
-// What every kernel with UDP segmentation accepts in one send.
+// What every kernel with UDP segmentation accepts in one send. Older ones count
+// the UDP header against their limit of 64 segments.
 const (
-	maxTrainPackets = 64
+	maxTrainPackets = 63
 	maxTrainLen     = 65507
 )
 

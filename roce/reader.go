@@ -53,7 +53,7 @@ func (r *Reader) Next(p *Packet) error {
 // Batched reports whether the last packet has an IPv4 ID that a [Batch] can
 // give. Solving for an arbitrary ID leaves the ICRC 16 bits of checking; a
 // receiver that knows its peer to use a Batch keeps 26 by requiring this.
-func (r *Reader) Batched() bool { return r.id < maxTrainPackets }
+func (r *Reader) Batched() bool { return r.id <= maxTrainPackets } // the first release sends one more
 
 // GRH is the global route header that a UD completion reports: the packet's
 // IPv6 header, or 20 zero bytes and its IPv4 header.

@@ -132,7 +132,7 @@ func checkTrains(t *testing.T, b *roce.Batch, want []roce.Packet) {
 	t.Helper()
 	var got []roce.Packet
 	for _, train := range b.Trains() {
-		if len(train.Data) > 65507 || train.Packets() > 64 {
+		if len(train.Data) > 65507 || train.Packets() > 63 {
 			t.Fatalf("a train of %d bytes and %d packets", len(train.Data), train.Packets())
 		}
 		var r roce.Reader

@@ -34,7 +34,7 @@ func (e *exam) checkSocket() {
 	case !hasOffloads:
 		e.report("offloads", Warn, "the kernel lacks UDP GSO or GRO, so each packet crosses the stack alone", "run Linux 5.0 or later")
 	case !e.Config.GSO:
-		e.report("offloads", Warn, "GSO is turned off, so each packet crosses the stack alone", "drop --no-gso or gso: false, unless peers count ICRC errors with it on")
+		e.report("offloads", Warn, "GSO is turned off, so each packet crosses the stack alone", "drop --no-gso or gso: false, unless a peer that is not an ipoibd needs it")
 	default:
 		e.ok("offloads", "the kernel has UDP GSO and GRO")
 	}
@@ -76,7 +76,7 @@ func (e *exam) checkOffloads(a hostnet.Address) {
 		e.report(check, Warn, fmt.Sprintf("%s has %s off", a.Device, strings.Join(off, " and ")),
 			fmt.Sprintf("ethtool -K %s %s", a.Device, strings.Join(options, " ")))
 	case isHardware && e.Config.GSO && features["tx-udp-segmentation"].Active:
-		e.ok(check, "%s segments UDP itself; if peers count ICRC errors, use --no-gso", a.Device)
+		e.ok(check, "%s segments UDP itself; if a peer that is not an ipoibd counts ICRC errors, use --no-gso", a.Device)
 	default:
 		e.ok(check, "%s has the offloads that help", a.Device)
 	}
