@@ -10,8 +10,12 @@ import (
 	"ipoibd/roce"
 )
 
-// blockedTick is the least that a loop sleeps while its socket is full.
-const blockedTick = time.Millisecond
+const (
+	// blockedTick is the least that NextTurn sleeps while a socket is full.
+	blockedTick = time.Millisecond
+	// watchedForRoom is how many full sockets can end a wait. Any more are tried on later turns.
+	watchedForRoom = 8
+)
 
 // Options size a [Loop].
 type Options struct {
@@ -21,6 +25,8 @@ type Options struct {
 	// KeepProcessor lets a busy loop keep its Go processor while it waits, which
 	// shortens round trips. GOMAXPROCS must exceed the number of such loops.
 	KeepProcessor bool
+	// OnFull, if set, hears from Flush when a socket fills and when it has room again.
+	OnFull func(socket underlay.Source, full bool)
 }
 
 // A Loop waits, receives and transmits for one goroutine. Only [Loop.Wake] may
@@ -28,7 +34,7 @@ type Options struct {
 type Loop struct {
 	poller *poller
 	// Views of what the poller watches.
-	room    *unix.PollFd // the socket that blocks the batch, or -1
+	room    []unix.PollFd // the sockets that are full
 	watched []unix.PollFd
 	inputs  []unix.PollFd
 
@@ -37,10 +43,8 @@ type Loop struct {
 	unread    int                // the first of them that Receive has not looked at
 	receiver  *underlay.Receiver
 
-	sender  *underlay.Sender
+	backlog *underlay.Backlog
 	batch   *roce.Batch
-	blocked bool
-	retry   roce.Time // when to flush a blocked batch, room or not
 }
 
 // New returns a loop with no sockets.
@@ -51,9 +55,8 @@ func New(o Options) (*Loop, error) {
 	}
 	l := &Loop{
 		poller:   p,
-		room:     &unix.PollFd{Fd: -1, Events: unix.POLLOUT},
 		receiver: underlay.NewReceiver(o.ReceiveTrains),
-		sender:   underlay.NewSender(o.BatchTrains),
+		backlog:  underlay.NewBacklog(o.BatchTrains, o.BatchBytes, o.OnFull),
 		batch:    roce.NewBatch(o.BatchBytes, o.BatchTrains),
 	}
 	l.arrange()
@@ -73,19 +76,19 @@ func (l *Loop) Attach(endpoints underlay.Table, worker int) {
 			l.sockets = append(l.sockets, e.Sockets(worker)...)
 		}
 	}
-	l.room.Fd = -1
 	l.arrange()
 }
 
 // arrange hands the poller every descriptor, and takes new views of them.
 func (l *Loop) arrange() {
-	fds := slices.Concat([]unix.PollFd{*l.room}, l.watched)
+	fds := slices.Clone(l.watched)
 	for _, s := range l.sockets {
 		fds = append(fds, unix.PollFd{Fd: int32(s.Fd()), Events: unix.POLLIN})
 	}
-	fds = l.poller.watch(fds)
-	n := 1 + len(l.watched)
-	l.room, l.watched, l.inputs = &fds[0], fds[1:n:n], fds[n:]
+	n, m := len(l.watched), len(fds)
+	fds = l.poller.watch(append(fds, make([]unix.PollFd, watchedForRoom)...))
+	l.watched, l.inputs, l.room = fds[:n:n], fds[n:m:m], fds[m:]
+	l.poller.ignoreLast(watchedForRoom)
 }
 
 // A Watch names a further descriptor that a loop waits on.
@@ -108,7 +111,7 @@ func (l *Loop) Expect(w Watch) { l.watched[w].Revents |= unix.POLLIN }
 // Forget stops waiting on a descriptor, such as one that has failed for good.
 func (l *Loop) Forget(w Watch) { l.watched[w].Fd = -1 }
 
-// Wait sleeps until there is input, a blocked batch has room, or Wake is called,
+// Wait sleeps until there is input, a full socket has room, or Wake is called,
 // but no longer than d. A signal may end it early.
 func (l *Loop) Wait(d time.Duration) {
 	l.poller.wait(d)
@@ -137,25 +140,30 @@ func (l *Loop) Receive() []roce.Train {
 // Batch returns the batch that Flush sends.
 func (l *Loop) Batch() *roce.Batch { return l.batch }
 
-// Flush sends as much of the batch as the kernel has room for.
+// Flush empties the batch. What a full socket cannot take is kept for a later
+// Flush, and holds up nothing that leaves by another.
 func (l *Loop) Flush(now roce.Time) underlay.Result {
-	result := l.sender.Send(now, l.batch, l.endpoints)
-	l.blocked, l.room.Fd = result.Blocked, -1
-	if result.Blocked {
-		l.room.Fd, l.retry = int32(result.Fd), result.Retry
+	result := l.backlog.Send(now, l.batch, l.endpoints)
+	full := min(l.backlog.Len(), len(l.room))
+	for i := range full {
+		l.room[i] = unix.PollFd{Fd: int32(l.backlog.Fd(i)), Events: unix.POLLOUT}
 	}
+	l.poller.ignoreLast(len(l.room) - full)
 	return result
 }
 
-// Blocked reports whether the last flush left trains in the batch. The caller
-// should then add none, so that its own queues feel the back-pressure.
-func (l *Loop) Blocked() bool { return l.blocked }
+// Blocked reports whether any socket is full. The caller should add nothing for
+// one that is, so that its own queues feel the back-pressure.
+func (l *Loop) Blocked() bool { return l.backlog.Len() > 0 }
 
-// NextTurn returns when to stop waiting, for a caller whose next work is due at
-// deadline. A blocked caller cannot send what is due, and must not spin on it.
+// Retry returns when to flush again even if no full socket has found room.
+func (l *Loop) Retry() roce.Time { return l.backlog.Retry() }
+
+// NextTurn returns when to stop waiting, for a caller who sends nothing while
+// Blocked and whose next work is due at deadline. It must not spin on that.
 func (l *Loop) NextTurn(now, deadline roce.Time) roce.Time {
 	if l.Blocked() {
-		return min(l.retry, max(deadline, now.Add(blockedTick)))
+		return min(l.Retry(), max(deadline, now.Add(blockedTick)))
 	}
 	return deadline
 }

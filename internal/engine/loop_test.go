@@ -86,7 +86,7 @@ func TestWatchedDescriptorsOutliveAttach(t *testing.T) {
 	}
 }
 
-func TestAFullSocketHoldsTheBatchUntilItHasRoom(t *testing.T) {
+func TestAFullSocketsTrainsWaitUntilItHasRoom(t *testing.T) {
 	a, b := lab.Pair(t, lab.Link{})
 	a.Run("tc", "qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "8kbit", "burst", "4k", "limit", "64m")
 	l, path := loopOn(t, a, b)

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -20,14 +21,23 @@ const (
 // maxSleep stands in for no deadline.
 const maxSleep = time.Hour
 
+// What a poller's goroutine is doing, so that waking one that is awake costs no system call.
+const (
+	awake int32 = iota
+	asleep
+	woken // since its last wait ended
+)
+
 // A poller is where a loop sleeps. Go's own rounds short waits up to a
 // millisecond, which is too coarse for pacing.
 type poller struct {
 	fds     []unix.PollFd // the loop's, after the eventfd
+	polled  int           // how many of them count
 	timeout unix.Timespec
 	streak  int // waits that input has cut short, up to busyAfter
 	keepP   bool
 
+	state   atomic.Int32
 	mu      sync.RWMutex // keeps close from racing wake
 	eventfd int
 }
@@ -37,15 +47,19 @@ func newPoller(keepP bool) (*poller, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
-	return &poller{keepP: keepP, eventfd: fd, fds: []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}}, nil
+	return &poller{keepP: keepP, eventfd: fd, polled: 1, fds: []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}}, nil
 }
 
 // watch replaces the descriptors that wait waits on, and returns them as it
 // will fill them in.
 func (p *poller) watch(fds []unix.PollFd) []unix.PollFd {
 	p.fds = append(p.fds[:1], fds...)
+	p.polled = len(p.fds)
 	return p.fds[1:]
 }
+
+// ignoreLast makes wait leave out the last n descriptors.
+func (p *poller) ignoreLast(n int) { p.polled = len(p.fds) - n }
 
 // wait sleeps until a descriptor is ready, wake is called, or at most for d.
 //
@@ -55,6 +69,10 @@ func (p *poller) watch(fds []unix.PollFd) []unix.PollFd {
 // not do that: the runtime's monitor polls for as long as any P is held.
 func (p *poller) wait(d time.Duration) {
 	d = min(max(d, 0), maxSleep)
+	early := d > 0 && p.state.Swap(asleep) == woken
+	if early {
+		d = 0
+	}
 	busy := p.keepP && p.streak == busyAfter
 	if busy {
 		d = min(d, linger)
@@ -64,11 +82,12 @@ func (p *poller) wait(d time.Duration) {
 	var ready uintptr
 	if busy || d == 0 {
 		ready, _, errno = unix.RawSyscall6(unix.SYS_PPOLL,
-			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(len(p.fds)), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
+			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(p.polled), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
 	} else {
 		ready, _, errno = unix.Syscall6(unix.SYS_PPOLL,
-			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(len(p.fds)), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
+			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(p.polled), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
 	}
+	p.state.Store(awake)
 	if errno != 0 {
 		for i := range p.fds {
 			p.fds[i].Revents = 0
@@ -82,7 +101,7 @@ func (p *poller) wait(d time.Duration) {
 	// The kernel leaves in timeout what remains of it.
 	if slept := d - time.Duration(p.timeout.Nano()); slept >= linger {
 		p.streak = 0
-	} else if ready > 0 {
+	} else if ready > 0 || early {
 		p.streak = min(p.streak+1, busyAfter)
 	}
 }
@@ -95,9 +114,11 @@ func (p *poller) wake() bool {
 	if p.eventfd < 0 {
 		return false
 	}
-	var one [8]byte
-	binary.NativeEndian.PutUint64(one[:], 1)
-	_, _ = unix.Write(p.eventfd, one[:])
+	if p.state.Swap(woken) == asleep {
+		var one [8]byte
+		binary.NativeEndian.PutUint64(one[:], 1)
+		_, _ = unix.Write(p.eventfd, one[:])
+	}
 	return true
 }
 

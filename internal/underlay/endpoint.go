@@ -34,6 +34,8 @@ type Options struct {
 	SourcePorts int // sending sockets
 	Priority    int // SO_PRIORITY, if not zero
 	Buffer      int // receive buffer of each socket, if not DefaultBuffer
+	// Extra has the send buffer of each further sending socket.
+	Extra []int
 }
 
 // An Endpoint is the sockets of one GID. Any number of goroutines may send and
@@ -73,7 +75,10 @@ func Open(index roce.GIDIndex, a hostnet.Address, o Options) (*Endpoint, error) 
 	e := &Endpoint{address: a, options: o, local: roce.Path{Index: index, Dst: roce.GIDOf(a.IP()), DstPort: o.Port}}
 	err := e.listen()
 	for err == nil && len(e.outlets) < o.SourcePorts {
-		err = e.addOutlet()
+		err = e.addOutlet(sendBuffer)
+	}
+	for i := 0; err == nil && i < len(o.Extra); i++ {
+		err = e.addOutlet(o.Extra[i])
 	}
 	if err != nil {
 		_ = e.Close()
@@ -139,14 +144,14 @@ func (e *Endpoint) receiveSocket(ip netip.Addr, options ...option) (*Socket, err
 	return s, nil
 }
 
-func (e *Endpoint) addOutlet() error {
+func (e *Endpoint) addOutlet(buffer int) error {
 	fd, err := openSocket(e.address, sendOptions4, sendOptions6)
 	if err != nil {
 		return err
 	}
 	out := &outlet{fd: fd}
 	e.outlets = append(e.outlets, out)
-	setBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, sendBuffer)
+	setBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, buffer)
 	if err := refuseInput(fd); err != nil {
 		return err
 	}
@@ -223,7 +228,7 @@ func (e *Endpoint) Sockets(worker int) []*Socket {
 	return sockets
 }
 
-// Ports returns each outlet's source port. A train's path must name one of them.
+// Ports returns each outlet's source port, the Extra ones last. A train's path must name one of them.
 func (e *Endpoint) Ports() []uint16 {
 	var ports []uint16
 	for _, out := range e.outlets {

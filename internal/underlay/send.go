@@ -10,9 +10,8 @@ import (
 	"ipoibd/roce"
 )
 
-// maxStall is how long a full socket may hold up a batch, and with it the
-// traffic for other devices. After that its trains are dropped until it has
-// room again.
+// maxStall is how long trains wait for a full socket. After that they are
+// dropped until it has room again.
 const maxStall = 250 * time.Millisecond
 
 // A Sender sends batches. It is not safe for concurrent use.
@@ -48,40 +47,50 @@ func NewSender(trains int) *Sender {
 
 // Send sends b's trains, in order, and discards from b those it has dealt with.
 func (s *Sender) Send(now roce.Time, b *roce.Batch, table Table) (r Result) {
-	for len(b.Trains()) > 0 {
-		trains := b.Trains()
-		first := &trains[0]
-		out := table.outlet(&first.Path)
-		if out == nil {
-			r.Unreachable += first.Packets()
-			b.Discard(1)
-			continue
-		}
-		n, errno := s.send(out, trains)
-		switch {
-		case n > 0:
-			if out.stallAt.Load() != 0 {
-				out.stallAt.Store(0)
-			}
-			b.Discard(n)
-		case errno == unix.EAGAIN:
-			out.stallAt.CompareAndSwap(0, int64(now.Add(maxStall)))
-			if retry := roce.Time(out.stallAt.Load()); now < retry {
-				r.Blocked, r.Fd, r.Retry = true, out.fd, retry
-				return r
-			}
-			r.Stalled += first.Packets()
-			b.Discard(1)
-		case s.segmentationRefused(out, first, errno):
-			r.Refused = errno
-			b.Unsegment()
-			b.Discard(1) // the packet that proved it
-		default:
-			r.count(errno, first.Packets())
-			b.Discard(1)
-		}
+	for len(b.Trains()) > 0 && !r.Blocked {
+		s.stepBatch(now, b, table, &r)
 	}
 	return r
+}
+
+func (s *Sender) stepBatch(now roce.Time, b *roce.Batch, table Table, r *Result) {
+	done, refused := s.step(now, b.Trains(), table, r)
+	if refused {
+		b.Unsegment() // so the first train is now the packet that proved it
+	}
+	b.Discard(done)
+}
+
+// step deals with some of the leading trains, or else notes in r that their
+// socket is full. If segmentation is refused, only the first packet has left.
+func (s *Sender) step(now roce.Time, trains []roce.Train, table Table, r *Result) (done int, refused bool) {
+	first := &trains[0]
+	out := table.outlet(&first.Path)
+	if out == nil {
+		r.Unreachable += first.Packets()
+		return 1, false
+	}
+	n, errno := s.send(out, trains)
+	switch {
+	case n > 0:
+		if out.stallAt.Load() != 0 {
+			out.stallAt.Store(0)
+		}
+		return n, false
+	case errno == unix.EAGAIN:
+		out.stallAt.CompareAndSwap(0, int64(now.Add(maxStall)))
+		if retry := roce.Time(out.stallAt.Load()); now < retry {
+			r.Blocked, r.Fd, r.Retry = true, out.fd, retry
+			return 0, false
+		}
+		r.Stalled += first.Packets()
+	case s.segmentationRefused(out, first, errno):
+		r.Refused = errno
+		return 1, true
+	default:
+		r.count(errno, first.Packets())
+	}
+	return 1, false
 }
 
 // segmentationRefused tells whether a train failed for being a train, by
