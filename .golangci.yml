@@ -36,13 +36,16 @@ linters:
     depguard:
       rules:
         protocol:
-          files: ["${base-path}/roce/*.go", "${base-path}/rc/*.go", "${base-path}/cm/*.go", "${base-path}/ipoib/*.go", "!$test"]
+          files: ["${base-path}/roce/*.go", "${base-path}/rc/*.go", "${base-path}/cm/*.go", "${base-path}/ipoib/**", "!$test"]
           deny:
             - { pkg: os, desc: protocol code does no I/O }
             - { pkg: syscall, desc: protocol code does no I/O }
             - { pkg: golang.org/x/sys/unix, desc: protocol code does no I/O }
             - { pkg: go.uber.org/zap, desc: protocol code reports events and leaves logging to its caller }
-            - { pkg: sync, desc: protocol code has one owner and no locks }
+        one-owner:
+          files: ["${base-path}/roce/*.go", "${base-path}/rc/*.go", "${base-path}/cm/*.go", "${base-path}/ipoib/internal/{neigh,host,path,gid}/*.go", "!$test"]
+          deny:
+            - { pkg: sync, desc: this code has one owner and no locks }
     exhaustive:
       default-signifies-exhaustive: true
     gocyclo:

@@ -1,12 +1,16 @@
 package ipoib
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"hash/fnv"
 	"net/netip"
+	"slices"
 
 	"ipoibd/internal/frame"
+	"ipoibd/internal/qpn"
+	"ipoibd/ipoib/internal/gid"
 	"ipoibd/rc"
 	"ipoibd/roce"
 )
@@ -17,15 +21,15 @@ const (
 	minMTU = 68
 
 	maxLinks = 30 // each takes a QPN prefix
-	maxLanes = 16 // a lane takes four bits of the QPN
 )
 
 // Config describes a [Device].
 type Config struct {
 	// Port is the UDP port of every host on the link.
 	Port uint16
-	// Connections is how many to keep to each peer, from 1 to 16. Connection i
-	// belongs to worker i modulo Workers, which is at most Connections.
+	// Connections is how many to keep to each peer, and Workers how many share
+	// them all. Each is from 1 to 16. A connection belongs to the worker that the
+	// low four bits of its QPN name, modulo Workers.
 	Connections, Workers int
 	DSCP, CNPDSCP        uint8
 	MaxRate              rc.Rate
@@ -37,6 +41,28 @@ type Config struct {
 	// next: peers recognise a restart by it.
 	Seed  uint64
 	Links []LinkConfig
+	// Trace adds an [Event] with a Detail for each CM message, and for each
+	// change of a neighbour or a path.
+	Trace bool
+}
+
+// clone returns a copy that shares nothing with c.
+func (c *Config) clone() Config {
+	own := *c
+	own.Links = slices.Clone(c.Links)
+	for i := range own.Links {
+		l := &own.Links[i]
+		l.Peers, l.Allow = slices.Clone(l.Peers), slices.Clone(l.Allow)
+	}
+	return own
+}
+
+// sameDevice reports whether c differs from o only in what [Device.Reconfigure] can change.
+func (c *Config) sameDevice(o *Config) bool {
+	return c.Port == o.Port && c.Connections == o.Connections && c.Workers == o.Workers &&
+		slices.EqualFunc(c.Links, o.Links, func(a, b LinkConfig) bool {
+			return a.Name == b.Name && a.Datagram == b.Datagram && a.PKey == b.PKey && a.QKey == b.QKey && a.QPN == b.QPN
+		})
 }
 
 // LinkConfig describes one IPoIB interface.
@@ -74,6 +100,17 @@ func (c *LinkConfig) GroupFor(local netip.Addr) (group netip.Addr, ok bool) {
 	return netip.AddrFrom16([16]byte{0xff, 0x12, 0x40, 0x1b, 0x80 | high, low, 12: 0xff, 0xff, 0xff, 0xff}), c.Discover
 }
 
+func (c *LinkConfig) rules() gid.Rules {
+	r := gid.Rules{Peers: c.Peers, Allow: c.Allow, Discover: c.Discover}
+	if group, ok := c.GroupFor(netip.IPv4Unspecified()); ok {
+		r.Group4 = group
+	}
+	if group, ok := c.GroupFor(netip.IPv6Unspecified()); ok {
+		r.Group6 = group
+	}
+	return r
+}
+
 // UDQPN returns the QPN that the link will have: QPN, or else its default.
 func (c *LinkConfig) UDQPN() roce.QPN {
 	if c.QPN != 0 {
@@ -94,8 +131,8 @@ func (c *Config) validate() error {
 	switch {
 	case c.Port == 0:
 		return errors.New("ipoib: no UDP port")
-	case c.Workers < 1 || c.Workers > c.Connections || c.Connections > maxLanes:
-		return fmt.Errorf("ipoib: %d workers and %d connections: want 1 <= workers <= connections <= %d", c.Workers, c.Connections, maxLanes)
+	case min(c.Workers, c.Connections) < 1 || max(c.Workers, c.Connections) > qpn.Steers:
+		return fmt.Errorf("ipoib: %d workers and %d connections: want 1 to %d of each", c.Workers, c.Connections, qpn.Steers)
 	case len(c.Links) < 1 || len(c.Links) > maxLinks:
 		return fmt.Errorf("ipoib: %d links: want 1 to %d", len(c.Links), maxLinks)
 	}
@@ -103,14 +140,12 @@ func (c *Config) validate() error {
 		if !l.PKey.Valid() {
 			return fmt.Errorf("ipoib: %s: P_Key %v names no partition", l.Name, l.PKey)
 		}
-		if !isUnicastQPN(l.UDQPN()) {
+		if !qpn.IsUnicast(l.UDQPN()) {
 			return fmt.Errorf("ipoib: %s: QPN %#x is reserved", l.Name, uint32(l.QPN))
 		}
 	}
 	return nil
 }
-
-func isUnicastQPN(q roce.QPN) bool { return q > roce.QP1 && q < roce.MulticastQPN }
 
 // GIDEntry is one row of the GID table: an underlay address on a device.
 type GIDEntry struct {
@@ -126,6 +161,22 @@ type GIDEntry struct {
 	Ports []uint16
 	// Links are the indexes in Config.Links of the links that use this address.
 	Links []int
+	// A socket's buffer is shared by all that waits in it, and the kernel keeps a
+	// packet for a dead host for seconds. So these kinds of datagram are best
+	// given source ports of their own. One that is 0 uses the first of Ports.
+	SignalPort   uint16 // CM, ARP and ND, to one host
+	DatagramPort uint16 // IP packets, and all broadcasts
+	SilentPort   uint16 // any of those, to a host that does not answer
+}
+
+// entry returns e as the parts see it, sharing nothing with it.
+func (e *GIDEntry) entry(port uint16) *gid.Entry {
+	own := &gid.Entry{Index: e.Index, Address: e.Address, Device: e.Device, VLAN: e.VLAN, MTU: e.MTU, Port: port}
+	own.Ports[gid.Connection] = slices.Clone(e.Ports)
+	own.Ports[gid.Signal] = []uint16{cmp.Or(e.SignalPort, e.Ports[0])}
+	own.Ports[gid.Datagram] = []uint16{cmp.Or(e.DatagramPort, e.Ports[0])}
+	own.Ports[gid.Silent] = []uint16{cmp.Or(e.SilentPort, e.Ports[0])}
+	return own
 }
 
 // Interface is the state of a link's kernel interface.

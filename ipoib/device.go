@@ -3,128 +3,199 @@ package ipoib
 import (
 	"errors"
 	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
 
-	"ipoibd/rc"
+	"ipoibd/ipoib/internal/forward"
+	"ipoibd/ipoib/internal/gid"
 	"ipoibd/roce"
 )
 
-// Buffer limits, in bytes. They are reached only when something is wrong.
-const (
-	controlMemory   = 28 << 20 // held packets and datagrams
-	workerMemory    = 24 << 20 // connections, shared out among the workers
-	minWorkerMemory = 8 << 20
-)
+// notesAtOnce bounds one call of Control, so that the worker that makes it is
+// soon back with its packets.
+const notesAtOnce = 128
 
-// Device is one RoCE device, with its GID table and QP1, and the IPoIB links on it.
+// Device is one RoCE device, with its GID table and QP1, and the IPoIB links on
+// it. It is safe for concurrent use, but see [Device.Status].
 type Device struct {
-	config   Config
-	random   *rand.Rand
-	instance uint32
-	gids     map[roce.GIDIndex]*GIDEntry
-	links    []*link
-	workers  []*Worker
-	conns    map[roce.QPN]*conn
-	events   fifo[Event]
-	stopping bool
-	deadline roce.Time
+	plane   *forward.Plane
+	workers []*Worker
+	events  eventQueue
+	gate    gate
 
-	// pool is the control plane's. The first worker, which sends and delivers
-	// what the control plane produces, returns those buffers.
-	pool *rc.Pool
+	// Behind the gate.
+	config Config
+	gids   map[roce.GIDIndex]*gid.Entry
+	links  []*link
+}
+
+// gate lets one goroutine at a time into the control plane. Workers never wait
+// at it: while it is shut there is nothing for them to do there.
+type gate struct {
+	mu       sync.Mutex
+	shut     atomic.Bool
+	deadline atomic.Int64
+	latest   roce.Time
+}
+
+// enter follows taking mu. Goroutines read the clock before they queue for it,
+// so it returns a time that never runs backwards.
+func (g *gate) enter(now roce.Time) roce.Time {
+	g.shut.Store(true)
+	g.latest = max(g.latest, now)
+	return g.latest
 }
 
 // NewDevice returns a device with no GIDs, whose links are down.
-func NewDevice(_ roce.Time, config Config) (*Device, error) {
+func NewDevice(now roce.Time, config Config) (*Device, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	d := &Device{
-		config:   config,
-		random:   rand.New(rand.NewPCG(config.Seed, 0)),
-		conns:    make(map[roce.QPN]*conn),
-		deadline: roce.Never,
-		pool:     rc.NewPool(controlMemory),
+	random := rand.New(rand.NewPCG(config.Seed, 0))
+	instance := max(random.Uint32(), 1)
+	d := &Device{config: config.clone(), plane: forward.NewPlane(config.Workers, len(config.Links), random.Uint64())}
+	for i := range config.Links {
+		d.links = append(d.links, newLink(d.config, i, instance, random.Uint64(), d.plane, &d.events))
 	}
-	d.instance = max(d.random.Uint32(), 1)
-	flowKey := d.random.Uint64()
-	for i := range config.Workers {
-		d.workers = append(d.workers, newWorker(d, i, flowKey))
+	for _, core := range d.plane.Workers() {
+		core.Advance(now) // it reads the links' first settings
+		d.workers = append(d.workers, &Worker{core: core, plane: d.plane, gate: &d.gate})
 	}
-	for i, c := range config.Links {
-		d.links = append(d.links, newLink(d, i, c))
-	}
+	d.gate.deadline.Store(int64(roce.Never))
 	return d, nil
 }
 
 // Worker returns one of the Config.Workers workers.
 func (d *Device) Worker(i int) *Worker { return d.workers[i] }
 
+func (d *Device) lock(now roce.Time) roce.Time {
+	d.gate.mu.Lock()
+	return d.gate.enter(now)
+}
+
+// unlock wakes the first worker, for the deadline may have moved, and notes may
+// have come that no worker could act on.
+func (d *Device) unlock() {
+	d.plane.Flush()
+	deadline := roce.Never
+	for _, l := range d.links {
+		deadline = min(deadline, l.deadline())
+	}
+	d.gate.deadline.Store(int64(deadline))
+	d.gate.shut.Store(false)
+	d.gate.mu.Unlock()
+	d.workers[0].core.Wake()
+}
+
 // Reconfigure applies new peers, allow lists, traffic classes and rates without
 // disturbing the connections that are still allowed. A new Window serves later
-// connections. The Seed is ignored, and any other change is an error.
+// connections. The Seed is ignored, and any other change but of Trace is an error.
 func (d *Device) Reconfigure(now roce.Time, config Config) error {
 	if err := config.validate(); err != nil {
 		return err
 	}
-	old := &d.config
-	same := config.Port == old.Port && config.Connections == old.Connections &&
-		config.Workers == old.Workers && len(config.Links) == len(old.Links)
-	for i := 0; same && i < len(old.Links); i++ {
-		a, b := &old.Links[i], &config.Links[i]
-		same = a.Name == b.Name && a.Datagram == b.Datagram && a.PKey == b.PKey && a.QKey == b.QKey && a.QPN == b.QPN
-	}
-	if !same {
+	now = d.lock(now)
+	defer d.unlock()
+	if !config.sameDevice(&d.config) {
 		return errors.New("ipoib: this change needs a new device")
 	}
-	d.Control(now) // chores may come from a peer that is about to go
-	d.config = config
-	for i, l := range d.links {
-		l.configure(now, config.Links[i])
+	d.config = config.clone()
+	for _, l := range d.links {
+		l.configure(now, d.config, d.gids)
 	}
-	d.Control(now)
 	return nil
 }
 
-// Control does what the workers have set aside, and runs the timers that are due.
-func (d *Device) Control(now roce.Time) {
-	for _, w := range d.workers {
-		w.doChores(now)
+// SetGIDs replaces the GID table. Peers of an entry that has gone are forgotten,
+// and those of one whose MTU has changed are reconnected.
+func (d *Device) SetGIDs(now roce.Time, entries []GIDEntry) {
+	now = d.lock(now)
+	defer d.unlock()
+	all, own := map[roce.GIDIndex]*gid.Entry{}, make([][]*gid.Entry, len(d.links))
+	for i := range entries {
+		if len(entries[i].Ports) == 0 || roce.PathMTUFor(entries[i].MTU) == 0 {
+			continue
+		}
+		e := entries[i].entry(d.config.Port)
+		if was := d.gids[e.Index]; was != nil && was.Equal(e) {
+			e = was
+		}
+		all[e.Index] = e
+		for link := range own {
+			if slices.Contains(entries[i].Links, link) {
+				own[link] = append(own[link], e)
+			}
+		}
 	}
-	d.deadline = roce.Never
-	for _, l := range d.links {
-		l.advance(now)
-		d.deadline = min(d.deadline, l.due, l.cm.Deadline())
+	d.gids = all
+	for i, l := range d.links {
+		l.setGIDs(now, all, own[i])
 	}
 }
 
-// Deadline returns when Control is next due. A worker may call it.
-func (d *Device) Deadline() roce.Time { return d.deadline }
+// SetInterface tells a link the state of its kernel interface.
+func (d *Device) SetInterface(now roce.Time, link int, state Interface) {
+	now = d.lock(now)
+	defer d.unlock()
+	d.links[link].setInterface(now, &state)
+}
+
+// LinkLocal returns the IPv6 link-local address for a link's interface. It
+// follows from the link's first GID, and is unknown until there has been one.
+func (d *Device) LinkLocal(link int) (netip.Prefix, bool) {
+	d.lock(0)
+	defer d.unlock()
+	p := d.links[link].linkLocal
+	return p, p.IsValid()
+}
+
+// Control does some of what the workers have left to it, and runs the timers
+// that are due. It returns at once if another goroutine is in the control plane.
+func (d *Device) Control(now roce.Time) {
+	if !d.gate.mu.TryLock() {
+		return
+	}
+	now = d.gate.enter(now)
+	defer d.unlock()
+	for range notesAtOnce {
+		n, ok := d.plane.NextNote()
+		if !ok {
+			break
+		}
+		d.links[n.Link].take(now, &n)
+	}
+	for _, l := range d.links {
+		l.advance(now)
+	}
+}
+
+// Deadline returns when Control is next due. It never waits. When it changes, the
+// first worker is woken.
+func (d *Device) Deadline() roce.Time {
+	if d.gate.shut.Load() {
+		return roce.Never
+	}
+	return roce.Time(d.gate.deadline.Load())
+}
+
+// NextEvent returns the oldest event that has not been returned yet.
+func (d *Device) NextEvent() (Event, bool) { return d.events.pop() }
 
 // Shutdown starts to disconnect from every peer. Keep turning the workers until
 // [Device.Quiet], or for as long as there is time.
 func (d *Device) Shutdown(now roce.Time) {
-	d.stopping = true
+	now = d.lock(now)
+	defer d.unlock()
 	for _, l := range d.links {
-		l.dropHeld()
-		l.cm.Shutdown(now)
+		l.shutdown(now)
 	}
-	d.Control(now)
 }
 
 // Quiet reports whether every peer has answered a Shutdown.
 func (d *Device) Quiet() bool {
-	for _, l := range d.links {
-		if !l.cm.Quiet() {
-			return false
-		}
-	}
-	return d.workers[0].signals.len() == 0
-}
-
-// class marks datagrams. Only a connection can answer congestion, so only its
-// packets are ECN-capable.
-func (d *Device) class() roce.TrafficClass { return roce.ClassOf(d.config.DSCP) }
-
-func (d *Device) connClasses() (data, cnp roce.TrafficClass) {
-	return d.class() | roce.ECT0, roce.ClassOf(d.config.CNPDSCP) | roce.ECT0
+	d.lock(0)
+	defer d.unlock()
+	return !d.plane.Signalling() && !slices.ContainsFunc(d.links, func(l *link) bool { return !l.hosts.Quiet() })
 }

@@ -1,17 +1,16 @@
 // Package ipoib is an IP link over RoCEv2: IPoIB in connected mode (RFC 4755)
-// and datagram mode (RFC 4391). It owns address resolution, neighbours, peers,
-// MTUs and multicast, and joins cm's connections to rc's queue pairs.
+// and datagram mode (RFC 4391). It wires together parts that know nothing of
+// each other:
 //
-// A [Device] is the control plane, and its [Worker]s are the data plane:
+//	control plane    neigh     which host has an overlay address
+//	(Device)         host      who the hosts are, and their connections (cm)
+//	                 path      whether each way to a host works, and its MTU
+//	                     ▲ notes      ▼ mail
+//	data plane       forward   moves every IP packet (rc)
+//	(Workers)
 //
-//	TUN ─ Buffer, Send ─► neighbour ─► lane ─► rc.QP ─ Transmit ─► UDP
-//	TUN ◄─ NextPacket ─────────────────────── rc.QP ◄─ Receive ── UDP
-//	                  │ anything else is set aside │
-//	                  └────► Device.Control ◄──────┘  ARP, ND, CM, datagrams
-//
-// A worker changes only its own queue pairs and reads the rest, so workers may
-// run in parallel. A Device method may touch anything: no worker may be inside
-// a call while one runs. One turn of a worker is:
+// Workers share nothing, so they may run in parallel, and any [Device] method but
+// Status may run beside them. One turn of a worker is:
 //
 //	w.Receive(now, train)         // for each train
 //	w.NextPacket()                // until there is none
@@ -21,8 +20,9 @@
 //	w.Transmit(now, batch)
 //
 // It may then sleep until there is input or a deadline passes, unless
-// w.Pending. A Device method can leave any worker pending.
+// w.Pending. A Device method or another worker can leave it pending: see
+// [Worker.OnWake].
 //
-// The package does no I/O, starts no goroutine, takes no lock and reads no
-// clock. It may import roce, rc, cm and internal/frame.
+// The package does no I/O, starts no goroutine and reads no clock. It may import
+// roce, rc, cm, frame, mad, qpn and the packages under it.
 package ipoib

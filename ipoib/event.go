@@ -1,8 +1,14 @@
 package ipoib
 
 import (
+	"fmt"
 	"net/netip"
+	"sync"
 
+	"ipoibd/internal/frame"
+	"ipoibd/internal/mad"
+	"ipoibd/ipoib/internal/fifo"
+	"ipoibd/ipoib/internal/host"
 	"ipoibd/roce"
 )
 
@@ -21,6 +27,14 @@ const (
 	DuplicateAddress EventKind = "duplicate address: another host claims it"
 )
 
+// The kinds that only Config.Trace reports.
+const (
+	madSent         EventKind = "CM message sent"
+	madReceived     EventKind = "CM message received"
+	neighborChanged EventKind = "neighbour changed"
+	pathChanged     EventKind = "path changed"
+)
+
 // Event is something that an operator may want in the log. Fields that do not
 // apply to its kind are zero.
 type Event struct {
@@ -28,23 +42,94 @@ type Event struct {
 	// Link is the interface's name, and Peer the other host's underlay address.
 	Link string
 	Peer netip.Addr
-	// Address is the overlay address that is claimed twice.
+	// Address is the overlay address concerned, such as one that is claimed twice.
 	Address netip.Addr
 	Lane    int
 	MTU     int
 	PathMTU roce.PathMTU
 	Cause   error
+	// Detail is set in the events of Config.Trace, and in no others. It is for people to read.
+	Detail string
 }
 
-// maxEvents is how many wait for [Device.NextEvent]. Further ones are lost.
-const maxEvents = 256
+// maxEvents is how many wait for [Device.NextEvent]. Further ones are lost, and
+// those of the trace already at half.
+const maxEvents = 2048
 
-// NextEvent returns the oldest event that has not been returned yet.
-func (d *Device) NextEvent() (Event, bool) { return d.events.pop() }
+// eventQueue has a lock of its own, so that a worker can empty it while another
+// goroutine is in the control plane.
+type eventQueue struct {
+	mu     sync.Mutex
+	events fifo.Queue[Event]
+}
 
-func (p *peer) report(e Event) {
-	if events := &p.link.device.events; events.len() < maxEvents {
-		e.Link, e.Peer = p.link.config.Name, p.key.Remote.Addr()
-		events.push(e)
+func (q *eventQueue) push(e *Event) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if n := q.events.Len(); n < maxEvents/2 || n < maxEvents && e.Detail == "" {
+		q.events.Push(*e)
+	}
+}
+
+func (q *eventQueue) pop() (Event, bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.events.Pop()
+}
+
+// reporter writes one link's events.
+type reporter struct {
+	queue   *eventQueue
+	link    string
+	tracing bool
+}
+
+func (r *reporter) report(peer roce.GID, e Event) {
+	if e.Link = r.link; peer != (roce.GID{}) {
+		e.Peer = peer.Addr()
+	}
+	r.queue.push(&e)
+}
+
+func (r *reporter) trace(peer roce.GID, e Event) {
+	if r.tracing {
+		r.report(peer, e)
+	}
+}
+
+func (r *reporter) traceMAD(kind EventKind, peer roce.GID, data []byte, refusal error) {
+	if !r.tracing {
+		return
+	}
+	detail := "unreadable"
+	if m, err := mad.Parse(data); err == nil {
+		detail = fmt.Sprintf("%v local ID %#x remote ID %#x", m.Attribute(), uint32(m.Head().LocalCommID), uint32(m.Head().RemoteCommID))
+		if rej, ok := m.(*mad.REJ); ok {
+			detail += ": " + rej.Reason.String()
+		}
+	}
+	r.report(peer, Event{Kind: kind, Detail: detail, Cause: refusal})
+}
+
+// hostNews reports those of a host table's events that call for no action.
+func (r *reporter) hostNews(e *host.Event) {
+	switch peer := e.Key.Remote; e.Kind {
+	case host.PathUp:
+		r.report(peer, Event{Kind: PeerUp})
+	case host.PathDown:
+		r.report(peer, Event{Kind: PeerDown})
+	case host.PathResized:
+		r.report(peer, Event{Kind: PathMTUChanged, PathMTU: e.PathMTU, Cause: e.Cause})
+	case host.PathChanged:
+		r.trace(peer, Event{Kind: pathChanged, Detail: "from " + e.Key.Local.String() + ": " + e.Detail, Cause: e.Cause})
+	case host.Connected:
+		r.report(peer, Event{Kind: Connected, Lane: e.Conn.Lane, MTU: e.Conn.MTU - frame.HeaderLen, PathMTU: e.Conn.PathMTU})
+	case host.Disconnected:
+		r.report(peer, Event{Kind: Disconnected, Lane: e.Conn.Lane, Cause: e.Cause})
+	case host.ConnectFailed:
+		r.report(peer, Event{Kind: ConnectFailed, Cause: e.Cause})
+	case host.Refused:
+		r.report(peer, Event{Kind: PeerRefused, MTU: e.MTU, Cause: e.Cause})
+	default:
 	}
 }

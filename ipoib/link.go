@@ -1,174 +1,152 @@
 package ipoib
 
 import (
+	"crypto/sha256"
 	"net/netip"
-	"time"
-
-	"golang.org/x/time/rate"
+	"slices"
 
 	"ipoibd/cm"
 	"ipoibd/internal/frame"
+	"ipoibd/ipoib/internal/drop"
+	"ipoibd/ipoib/internal/forward"
+	"ipoibd/ipoib/internal/gid"
+	"ipoibd/ipoib/internal/host"
+	"ipoibd/ipoib/internal/neigh"
 	"ipoibd/roce"
 )
 
-// link is one IPoIB interface.
+// link is the control plane of one IPoIB interface. This file tells its parts
+// what the host says, notes.go what the workers say, and relay.go passes on what
+// they decide.
 type link struct {
-	device *Device
 	index  int
+	device Config
 	config LinkConfig
-	ud     roce.UD
-	qp1    roce.UD // this partition's view of QP1
-	cm     *cm.Engine
 
-	up        bool
-	mtu       int
-	gids      []*GIDEntry // by preference
-	linkLocal netip.Prefix
-	addresses addressTable
-	routes    routeTable
-	neighbors neighborTable
+	hosts     *host.Table
+	neighbors *neigh.Resolver
+	voice     voice
+	plane     *forward.Plane
+	events    reporter
 
-	listed   map[roce.GID]bool
-	peers    map[cm.Peer]*peer
-	peerList []*peer // the same, in a repeatable order
-	audience audience
-	hello    repeater
+	up, stopping bool
+	mtu          int
+	gids         []*gid.Entry
+	view         *gid.View
+	hops         *forward.Hops
+	linkLocal    netip.Prefix
 
-	heldBytes int
-	icmpLimit *rate.Limiter
-	fragment  []byte // room to build one
-	due       roce.Time
+	conns        map[*host.Conn]*forward.Conn
+	nextAudience roce.Time // when it may next be rebuilt
+	drops        drop.Counts
 }
 
-func newLink(d *Device, index int, config LinkConfig) *link {
+func newLink(device Config, index int, instance uint32, seed uint64, plane *forward.Plane, events *eventQueue) *link {
+	c := device.Links[index]
 	l := &link{
-		device:    d,
-		index:     index,
-		ud:        roce.UD{QPN: config.UDQPN(), PKey: config.PKey, QKey: config.QKey},
-		qp1:       roce.UD{QPN: roce.QP1, PKey: config.PKey, QKey: roce.QP1QKey},
-		mtu:       MaxMTU,
-		peers:     make(map[cm.Peer]*peer),
-		icmpLimit: rate.NewLimiter(icmpRate, icmpBurst),
-		due:       roce.Never,
+		index: index, neighbors: neigh.New(), plane: plane, events: reporter{queue: events, link: c.Name},
+		mtu: MaxMTU, hops: forward.NewHops(nil), conns: map[*host.Conn]*forward.Conn{},
 	}
-	l.neighbors.byIP = make(map[netip.Addr]*neighbor)
-	l.cm = cm.New(cm.Config{
-		QPN: l.ud.QPN, PKey: config.PKey, ReceiveMTU: l.receiveMTU(), Lanes: d.config.Connections,
-		Datagram: config.Datagram, Class: d.class(), QPNPrefix: uint8(index + 1),
-		Instance: d.instance, Window: d.config.Window, Seed: d.random.Uint64(),
+	l.hosts = host.NewTable(cm.Config{
+		QPN: c.UDQPN(), PKey: c.PKey, ReceiveMTU: l.mtu + frame.HeaderLen, Lanes: device.Connections, Workers: device.Workers,
+		Datagram: c.Datagram, QPNPrefix: uint8(index + 1), Instance: instance, Seed: seed, Features: cm.FeatureInterleave,
 	})
-	l.configure(0, config)
+	l.voice = voice{
+		link: index, plane: plane, neighbors: l.neighbors, instance: instance, mtu: l.mtu, connected: !c.Datagram,
+		ud: roce.UD{QPN: c.UDQPN(), PKey: c.PKey, QKey: c.QKey},
+	}
+	l.configure(0, device, nil)
 	return l
 }
 
-func (l *link) configure(now roce.Time, config LinkConfig) {
-	d := l.device
-	l.config, l.listed = config, make(map[roce.GID]bool, len(config.Peers))
-	for _, a := range config.Peers {
-		l.listed[roce.GIDOf(a)] = true
-	}
-	l.cm.Reconfigure(l.receiveMTU(), d.class(), d.config.Window)
-	l.reviewPeers(now)
-	data, cnp := d.connClasses()
-	for _, p := range l.peerList {
-		for _, c := range p.conns {
-			c.qp.Tune(data, cnp, d.config.MaxRate, d.config.DCQCN)
-			c.worker.schedule(c)
-		}
-	}
+// running reports whether the link carries traffic.
+func (l *link) running() bool { return l.up && len(l.gids) > 0 && !l.stopping }
+
+func (l *link) configure(now roce.Time, device Config, all map[roce.GIDIndex]*gid.Entry) {
+	l.device, l.config, l.events.tracing = device, device.Links[l.index], device.Trace
+	l.hosts.Offer(roce.ClassOf(device.DSCP), device.Window)
+	l.setGIDs(now, all, l.gids)
 }
 
-// SetInterface tells a link the state of its kernel interface.
-func (d *Device) SetInterface(now roce.Time, link int, state Interface) {
-	l := d.links[link]
-	l.routes.set(state)
-	l.setAddresses(now, state.Addresses)
-	if mtu := min(max(state.MTU, minMTU), MaxMTU); mtu != l.mtu || state.Up != l.up {
-		l.mtu, l.up = mtu, state.Up
-		l.cm.Reconfigure(l.receiveMTU(), d.class(), d.config.Window)
-		cause := errInterfaceMTU
-		if !l.up {
-			cause = errInterfaceDown
-			l.dropHeld()
-		}
-		for _, p := range l.peerList {
-			p.reconnect(now, cause)
-		}
+func (l *link) setGIDs(now roce.Time, all map[roce.GIDIndex]*gid.Entry, own []*gid.Entry) {
+	changed := !slices.Equal(own, l.gids)
+	l.gids, l.view = own, gid.NewView(all, own, l.config.rules())
+	if !l.linkLocal.IsValid() && len(own) > 0 {
+		l.linkLocal = linkLocalOf(frame.LinkAddr{QPN: l.config.UDQPN(), GID: l.view.Entries()[0].GID()})
+		l.neighbors.SetLinkLocal(l.linkLocal.Addr())
+	}
+	l.voice.view = l.view
+	l.tellWorkers()
+	if added := l.hosts.SetView(now, l.view); added || changed {
 		l.introduce(now)
 	}
-	d.Control(now)
+	l.nextAudience = 0 // whoever is no longer let in must get nothing more
+	l.advance(now)
 }
 
-func (l *link) receiveMTU() int { return l.mtu + frame.HeaderLen }
+// linkLocalOf uses the GID, the one thing that two hosts from a cloned image do not share.
+func linkLocalOf(self frame.LinkAddr) netip.Prefix {
+	id, a := sha256.Sum256(self.Append(nil)), [16]byte{0xfe, 0x80}
+	copy(a[8:], id[:])
+	return netip.PrefixFrom(netip.AddrFrom16(a), 64)
+}
 
-// running reports whether the link carries traffic.
-func (l *link) running() bool { return l.up && len(l.gids) > 0 && !l.device.stopping }
+func (l *link) setInterface(now roce.Time, state *Interface) {
+	l.hops = forward.NewHops(state.Addresses)
+	for _, r := range state.Routes {
+		l.hops.Add(r.Prefix, r.Gateway)
+	}
+	l.neighbors.SetAddresses(now, state.Addresses)
+	mtu := min(max(state.MTU, minMTU), MaxMTU)
+	changed := mtu != l.mtu || state.Up != l.up
+	l.mtu, l.voice.mtu, l.up = mtu, mtu, state.Up
+	if l.tellWorkers(); changed {
+		l.hosts.SetInterface(now, l.up, mtu)
+		l.introduce(now)
+	}
+	l.advance(now)
+}
 
-// addr returns the link-layer address on one GID.
-func (l *link) addr(g roce.GID) frame.LinkAddr {
-	return frame.LinkAddr{RC: !l.config.Datagram, QPN: l.ud.QPN, GID: g}
+func (l *link) shutdown(now roce.Time) {
+	l.stopping = true
+	l.tellWorkers()
+	l.hosts.Shutdown(now)
+	l.relay(now)
+}
+
+func (l *link) tellWorkers() {
+	// Only a connection can answer congestion, so only its packets are ECN-capable.
+	class := roce.ClassOf(l.device.DSCP)
+	l.plane.SetSettings(l.index, &forward.Settings{
+		Running: l.running(), UD: l.voice.ud, View: l.view, Hops: l.hops,
+		Class: class, ConnClass: class | roce.ECT0, CNPClass: roce.ClassOf(l.device.CNPDSCP) | roce.ECT0,
+		MaxRate: l.device.MaxRate, DCQCN: l.device.DCQCN,
+	})
 }
 
 // introduce makes the host and its addresses known to the others.
 func (l *link) introduce(now roce.Time) {
-	l.hello.start(now)
-	for _, a := range l.addresses.list {
-		a.announce.start(now)
-	}
-	l.wake(now)
+	l.voice.introduce(now)
+	l.neighbors.Introduce(now)
 }
 
-// wake makes sure that the link's timers run at t. They share this one
-// deadline, and each sets it again when it is not yet done.
-func (l *link) wake(t roce.Time) { l.due = min(l.due, t) }
-
-// wakeAbout rounds t up, so that the slow timers of many peers fire together.
-func (l *link) wakeAbout(t roce.Time) {
-	const grain = roce.Time(250 * time.Millisecond)
-	l.wake((t + grain - 1) / grain * grain)
-}
-
+// advance runs the timers that are due.
 func (l *link) advance(now roce.Time) {
-	if now >= l.cm.Deadline() {
-		l.cm.Advance(now)
+	l.hosts.Advance(now, l.running())
+	if l.relay(now); l.running() {
+		l.voice.advance(now)
+		l.neighbors.Advance(now)
+		l.relay(now)
 	}
-	l.serveCM(now)
-	if now < l.due {
-		return
+}
+
+func (l *link) deadline() roce.Time {
+	next := l.hosts.Deadline(l.running())
+	if l.hosts.AudienceStale() {
+		next = min(next, l.nextAudience)
 	}
-	l.due = roce.Never
 	if l.running() {
-		if l.hello.fire(now, l) {
-			l.greetAll()
-		}
-		l.advanceAddresses(now)
-		l.advanceNeighbors(now)
-		l.advancePeers(now)
-		l.serveCM(now)
+		next = min(next, l.voice.deadline(), l.neighbors.Deadline())
 	}
-}
-
-// repeater times a broadcast that is sent a few times, since nobody acknowledges it.
-type repeater struct {
-	left int
-	next roce.Time
-}
-
-const (
-	repeats        = 3
-	repeatInterval = 600 * time.Millisecond
-)
-
-func (r *repeater) start(now roce.Time) { *r = repeater{left: repeats, next: now} }
-
-// fire reports whether to send now.
-func (r *repeater) fire(now roce.Time, l *link) bool {
-	due := r.left > 0 && now >= r.next
-	if due {
-		r.left, r.next = r.left-1, now.Add(repeatInterval)
-	}
-	if r.left > 0 {
-		l.wake(r.next)
-	}
-	return due
+	return next
 }

@@ -7,25 +7,61 @@ import (
 
 	"ipoibd/cm"
 	"ipoibd/internal/frame"
+	"ipoibd/ipoib/internal/drop"
+	"ipoibd/ipoib/internal/forward"
+	"ipoibd/ipoib/internal/host"
+	"ipoibd/ipoib/internal/path"
+	"ipoibd/rc"
 	"ipoibd/roce"
 )
 
-// Status returns a snapshot that shares nothing with d.
+// Status returns a snapshot that shares nothing with d. It reads the workers, so
+// none may be inside a call meanwhile. [Device.StatusOf] has no such rule.
 func (d *Device) Status(now roce.Time) Status {
-	s := Status{GIDs: []GIDStatus{}, Workers: len(d.workers), BufferBytes: d.pool.InUse()}
+	var reports []Report
 	for _, w := range d.workers {
-		s.BufferBytes += w.pool.InUse() - cap(w.buffer.Data)
+		reports = append(reports, w.Report())
 	}
+	return d.StatusOf(now, reports)
+}
+
+// StatusOf is Status for workers that keep running: each has made its own report.
+func (d *Device) StatusOf(now roce.Time, reports []Report) Status {
+	s := Status{GIDs: []GIDStatus{}, Workers: len(d.workers), BufferBytes: d.plane.MailBytes(), WorkerLoads: []WorkerLoad{}}
+	tallies, qps := make([]forward.Tally, len(d.links)), map[roce.QPN]rc.Status{}
+	for _, r := range reports {
+		load := WorkerLoad{Connections: len(r.core.Conns)}
+		for link := range r.core.Tallies {
+			t := &r.core.Tallies[link]
+			tallies[link].Add(t)
+			load.PacketsReceived += t.PacketsReceived
+			load.PacketsTransmitted += t.PacketsTransmitted
+		}
+		for _, c := range r.core.Conns {
+			qps[c.QPN] = c.Status
+		}
+		s.BufferBytes, s.WorkerLoads = s.BufferBytes+r.core.BufferBytes, append(s.WorkerLoads, load)
+	}
+
+	now = d.lock(now)
+	defer d.unlock()
 	for _, e := range d.gids {
 		s.GIDs = append(s.GIDs, GIDStatus{
-			Index: e.Index, Address: e.Address.Addr(), Device: e.Device, VLAN: e.VLAN, LinkMTU: e.MTU, PathMTU: e.pathMTU(),
+			Index: e.Index, Address: e.Address.Addr(), Device: e.Device, VLAN: e.VLAN, LinkMTU: e.MTU, PathMTU: e.PathMTU(),
 		})
 	}
 	slices.SortFunc(s.GIDs, func(a, b GIDStatus) int { return cmp.Compare(a.Index, b.Index) })
-	for _, l := range d.links {
-		s.Interfaces = append(s.Interfaces, l.status(now))
+	for i, l := range d.links {
+		s.Interfaces = append(s.Interfaces, snapshot{now, l, qps}.ofInterface(&tallies[i]))
 	}
 	return s
+}
+
+// snapshot describes one link.
+type snapshot struct {
+	now  roce.Time
+	link *link
+	qps  map[roce.QPN]rc.Status
 }
 
 func modeOf(connected bool) Mode {
@@ -35,100 +71,106 @@ func modeOf(connected bool) Mode {
 	return ModeDatagram
 }
 
-func (l *link) status(now roce.Time) InterfaceStatus {
+func (v snapshot) ofInterface(tally *forward.Tally) InterfaceStatus {
+	l, ud := v.link, v.link.voice.ud
+	tally.Drops.Add(&l.drops)
+	tally.Drops[drop.TableFull] += l.neighbors.Refused()
 	s := InterfaceStatus{
-		Name: l.config.Name, LinkAddr: l.addr(roce.GID{}).String(), MTU: l.mtu, Mode: modeOf(!l.config.Datagram),
-		State: StateInit, PKey: l.ud.PKey, QKey: l.ud.QKey, QPN: l.ud.QPN,
-		GIDs: []roce.GIDIndex{}, Addresses: []netip.Prefix{}, Duplicates: []AddressStatus{}, Neighbors: []AddressStatus{},
-		Peers: l.peerStatuses(now), Counters: l.counters(),
+		Name: l.config.Name, LinkAddr: l.voice.self(roce.GID{}).String(), MTU: l.mtu, Mode: modeOf(!l.config.Datagram),
+		State: StateInit, PKey: ud.PKey, QKey: ud.QKey, QPN: ud.QPN,
+		GIDs: []roce.GIDIndex{}, Addresses: []netip.Prefix{}, Duplicates: []AddressStatus{},
+		Neighbors: v.ofNeighbors(), Peers: v.ofPeers(), Counters: countersOf(tally, l.hosts.Counters()),
 	}
-	if len(l.gids) > 0 {
-		s.State, s.LinkAddr = StateActive, l.addr(l.gids[0].gid()).String()
+	for i, e := range l.view.Entries() {
+		if s.GIDs = append(s.GIDs, e.Index); i == 0 {
+			s.State, s.LinkAddr = StateActive, l.voice.self(e.GID()).String()
+		}
 	}
 	if !l.up {
 		s.State = StateDown
 	}
-	for _, e := range l.gids {
-		s.GIDs = append(s.GIDs, e.Index)
-	}
-	for _, a := range l.addresses.list {
-		s.Addresses = append(s.Addresses, a.prefix)
-		if a.contested() {
-			s.Duplicates = append(s.Duplicates, addressStatus(a.prefix.Addr(), a.claimant))
+	for prefix, claimant := range l.neighbors.Addresses() {
+		if s.Addresses = append(s.Addresses, prefix); claimant != (frame.LinkAddr{}) {
+			s.Duplicates = append(s.Duplicates, addressStatus(prefix.Addr(), claimant))
 		}
 	}
-	for _, n := range l.neighbors.byIP {
-		entry := AddressStatus{Address: n.ip}
-		if n.peer != nil {
-			entry = addressStatus(n.ip, n.peer.addr())
-		}
-		s.Neighbors = append(s.Neighbors, entry)
-	}
-	slices.SortFunc(s.Neighbors, func(a, b AddressStatus) int { return a.Address.Compare(b.Address) })
 	return s
+}
+
+func (v snapshot) ofNeighbors() []AddressStatus {
+	neighbors := []AddressStatus{}
+	for ip, id := range v.link.neighbors.Neighbors() {
+		entry := AddressStatus{Address: ip}
+		if owner, known := v.link.hosts.Locate(host.ID(id)); known {
+			entry = addressStatus(ip, owner.Addr)
+		}
+		neighbors = append(neighbors, entry)
+	}
+	slices.SortFunc(neighbors, func(a, b AddressStatus) int { return a.Address.Compare(b.Address) })
+	return neighbors
 }
 
 func addressStatus(ip netip.Addr, owner frame.LinkAddr) AddressStatus {
 	return AddressStatus{Address: ip, Peer: owner.GID.Addr(), LinkAddr: owner.String()}
 }
 
-func (l *link) peerStatuses(now roce.Time) []PeerStatus {
-	peers, shown := []PeerStatus{}, make(map[roce.GID]bool)
-	for _, p := range l.peerList {
-		peers, shown[p.key.Remote] = append(peers, p.status(now)), true
+func (v snapshot) ofPeers() []PeerStatus {
+	l := v.link
+	peers, shown := make([]PeerStatus, 0, l.hosts.Paths()), make(map[roce.GID]bool, l.hosts.Paths())
+	for p := range l.hosts.Status() {
+		peers, shown[p.Key.Remote] = append(peers, v.ofPeer(p)), true
 	}
-	for g := range l.listed {
-		if !shown[g] && !l.isLocal(g) {
-			peers = append(peers, PeerStatus{
+	for _, a := range l.config.Peers {
+		if g := roce.GIDOf(a); !shown[g] && !l.view.IsLocal(g) {
+			peers, shown[g] = append(peers, PeerStatus{
 				Address: g.Addr(), Listed: true, Mode: modeOf(!l.config.Datagram),
 				LastError: "no underlay address of its family", Connections: []ConnectionStatus{},
-			})
+			}), true
 		}
 	}
 	slices.SortStableFunc(peers, func(a, b PeerStatus) int { return a.Address.Compare(b.Address) })
 	return peers
 }
 
-func (p *peer) status(now roce.Time) PeerStatus {
-	l := p.link
-	engine, silence := l.cm.Status(p.key), now.Sub(p.lastHeard())
+func (v snapshot) ofPeer(p *host.PathStatus) PeerStatus {
+	l, silence, told := v.link, max(v.now.Sub(p.Heard), 0), p.Addr.QPN != 0
 	s := PeerStatus{
-		Address: p.key.Remote.Addr(), Local: p.key.Local.Addr(), Listed: l.listed[p.key.Remote],
-		Up: p.everHeard && silence < silenceLimit, Mode: ModeConnected, MTU: l.mtu, PathMTU: p.pathMTU(),
-		CrossingsWon: engine.CrossingsWon, CrossingsLost: engine.CrossingsLost, LastError: engine.LastError,
+		Address: p.Key.Remote.Addr(), Local: p.Key.Local.Addr(), Listed: l.view.Listed(p.Key.Remote),
+		Up: p.EverHeard && silence < path.SilenceLimit, Mode: ModeConnected, MTU: l.mtu, PathMTU: p.PathMTU,
+		CrossingsWon: p.CrossingsWon, CrossingsLost: p.CrossingsLost, LastError: p.LastError,
 		Connections: []ConnectionStatus{},
 	}
-	if p.everHeard {
+	if p.EverHeard {
 		s.SilentSeconds = new(silence.Seconds())
 	}
-	if p.qpn != 0 {
-		s.LinkAddr = p.addr().String()
-		if !p.offersRC && !l.config.Datagram {
-			s.LastError = errNoRCFlag.Error()
+	if told {
+		s.LinkAddr = p.Addr.String()
+		if !p.Addr.RC && !l.config.Datagram {
+			s.LastError = "peer's link address offers no connected mode"
 		}
 	}
-	switch c := p.slots[0].target; {
-	case c != nil:
-		s.MTU, s.PathMTU = c.mtu(), c.PathMTU
-	case l.config.Datagram, p.refused, p.qpn != 0 && !p.offersRC:
-		s.Mode, s.MTU = ModeDatagram, min(l.mtu, p.datagramMTU())
-	case p.told.MTU != 0:
-		s.MTU = min(l.mtu, int(p.told.MTU))
+	switch {
+	case p.Sending != nil:
+		s.MTU, s.PathMTU = p.Sending.MTU-frame.HeaderLen, p.Sending.PathMTU
+	case l.config.Datagram, p.Refused, told && !p.Addr.RC:
+		s.Mode, s.MTU = ModeDatagram, min(l.mtu, p.DatagramMTU)
+	case p.HostMTU != 0:
+		s.MTU = min(l.mtu, p.HostMTU)
 	}
-	for _, c := range engine.Connections {
-		s.Connections = append(s.Connections, p.connStatus(&c))
+	for i := range p.Connections {
+		s.Connections = append(s.Connections, v.ofConnection(&p.Connections[i]))
 	}
 	return s
 }
 
-func (p *peer) connStatus(c *cm.ConnStatus) ConnectionStatus {
+func (v snapshot) ofConnection(c *cm.ConnStatus) ConnectionStatus {
 	s := ConnectionStatus{
 		State: string(c.State), Lane: c.Lane, LocalQPN: c.LocalQPN, RemoteQPN: c.RemoteQPN,
 		MTU: max(c.MTU-frame.HeaderLen, 0), PathMTU: c.PathMTU, Selective: c.Extended, ReceiveOnly: c.ReceiveOnly,
 	}
-	if open := p.link.device.conns[c.LocalQPN]; open != nil {
-		qp := open.qp.Status()
-		s.SourcePort = open.path.SrcPort
+	if open := v.link.hosts.Conn(c.LocalQPN); open != nil {
+		qp := v.qps[c.LocalQPN]
+		s.SourcePort = open.Header.SrcPort
 		s.RTTSeconds, s.Rate, s.WindowBytes, s.QueuedBytes = qp.RTT.Seconds(), qp.Rate, qp.Window, qp.Queued
 	}
 	return s

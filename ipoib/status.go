@@ -15,6 +15,15 @@ type Status struct {
 	Workers    int               `json:"workers"`
 	// BufferBytes is the memory of the packets that are queued, held or unacknowledged.
 	BufferBytes int `json:"buffer_bytes"`
+	// WorkerLoads shows how the work is spread. It has an entry for each worker.
+	WorkerLoads []WorkerLoad `json:"worker_loads"`
+}
+
+// WorkerLoad is one worker's share of the connections, and of the RoCEv2 packets since the start.
+type WorkerLoad struct {
+	Connections        int    `json:"connections"`
+	PacketsReceived    uint64 `json:"packets_received"`
+	PacketsTransmitted uint64 `json:"packets_transmitted"`
 }
 
 // GIDStatus is a row of the GID table.

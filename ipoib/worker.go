@@ -1,58 +1,64 @@
 package ipoib
 
 import (
-	"ipoibd/internal/frame"
-	"ipoibd/rc"
+	"ipoibd/ipoib/internal/drop"
+	"ipoibd/ipoib/internal/forward"
 	"ipoibd/roce"
 )
 
 // Worker is the data path of some of a device's connections. It allocates
 // nothing per packet, and is not safe for concurrent use.
 type Worker struct {
-	device  *Device
-	index   int
-	pool    *rc.Pool
-	tallies []tally // by link
-
-	// From the network.
-	reader     roce.Reader
-	packet     roce.Packet
-	deliveries fifo[delivery]
-	delivered  delivery // lent to the caller
-
-	// From the TUN.
-	buffer *rc.Message
-	flows  frame.Flows
-
-	// To the network. Only the first worker has datagrams.
-	signals, datagrams fifo[datagram]
-	round              fifo[*conn]
-	timers             timerHeap
-
-	chores fifo[chore]
-	// diverting says that a packet from the TUN is among the chores, so that
-	// later ones must queue behind it.
-	diverting bool
+	core  *forward.Worker
+	plane *forward.Plane
+	gate  *gate
 }
 
-func newWorker(d *Device, index int, flowKey uint64) *Worker {
-	w := &Worker{
-		device:  d,
-		index:   index,
-		pool:    rc.NewPool(max(workerMemory/d.config.Workers, minWorkerMemory)),
-		tallies: make([]tally, len(d.config.Links)),
-		flows:   frame.Flows{Key: flowKey},
-	}
-	w.buffer = w.pool.Get(rc.MaxMessage)
-	return w
+// OnWake sets what is called, from any goroutine, when w should take another
+// turn. It must not block. Set it before a second goroutine uses the device.
+func (w *Worker) OnWake(wake func()) { w.core.OnWake(wake) }
+
+// Buffer returns where to read the next packet from a TUN.
+func (w *Worker) Buffer() []byte { return w.core.Buffer() }
+
+// Send takes the IP packet in the first n bytes of [Worker.Buffer].
+func (w *Worker) Send(now roce.Time, link, n int) { w.core.Send(now, link, n) }
+
+// Receive takes a train from the network, and keeps no reference to it.
+func (w *Worker) Receive(now roce.Time, t *roce.Train) { w.core.Receive(now, t) }
+
+// NextPacket returns the next IP packet to write to a link's TUN. It is valid
+// until the next call, and the caller may change it.
+func (w *Worker) NextPacket() (link int, packet []byte, ok bool) { return w.core.NextPacket() }
+
+// Advance runs the timers that are due.
+func (w *Worker) Advance(now roce.Time) { w.core.Advance(now) }
+
+// Deadline returns when Advance is next due.
+func (w *Worker) Deadline() roce.Time { return w.core.Deadline() }
+
+// Transmit fills b, and reports whether there is more to send once b is empty again.
+func (w *Worker) Transmit(now roce.Time, b *roce.Batch) (more bool) { return w.core.Transmit(now, b) }
+
+// SetFull says whether the kernel is out of room at the socket of a GID and a
+// source port. While it is, Transmit adds nothing for that socket.
+func (w *Worker) SetFull(index roce.GIDIndex, port uint16, full bool) {
+	w.core.SetFull(forward.Socket{Index: index, Port: port}, full)
 }
 
-// NeedsControl reports whether w has set something aside for [Device.Control].
-func (w *Worker) NeedsControl() bool { return w.chores.len() > 0 }
+// NeedsControl reports whether there is work for [Device.Control] that nobody is doing.
+func (w *Worker) NeedsControl() bool { return w.plane.HasNotes() && !w.gate.shut.Load() }
 
 // Pending reports whether w has work without further input.
-func (w *Worker) Pending() bool {
-	return w.NeedsControl() || w.deliveries.len() > 0 || w.hasOutput()
+func (w *Worker) Pending() bool { return w.core.Pending() || w.NeedsControl() }
+
+// CountDrop counts n packets of a link that the caller has dropped.
+func (w *Worker) CountDrop(link int, reason DropReason, n uint64) {
+	w.core.CountDrop(link, drop.Reason(reason), n)
 }
 
-func (w *Worker) hasOutput() bool { return w.round.len()+w.signals.len()+w.datagrams.len() > 0 }
+// Report is one worker's part of a [Status].
+type Report struct{ core forward.Report }
+
+// Report returns w's part of the status, for [Device.StatusOf].
+func (w *Worker) Report() Report { return Report{w.core.Report()} }

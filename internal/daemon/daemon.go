@@ -15,6 +15,7 @@ import (
 	"ipoibd/internal/control"
 	"ipoibd/internal/member"
 	"ipoibd/internal/netwatch"
+	"ipoibd/internal/sdnotify"
 	"ipoibd/internal/underlay"
 	"ipoibd/ipoib"
 	"ipoibd/metrics"
@@ -48,7 +49,9 @@ type daemon struct {
 	resolver *member.Resolver
 	names    member.Directory
 	journal  *journal
+	systemd  *sdnotify.Notifier
 	problems problems
+	busy     stopwatch // since the supervisor last waited; any goroutine may read it
 	changed  chan struct{}
 	closers  []io.Closer
 
@@ -76,15 +79,15 @@ func run(ctx context.Context, o Options, buffer int) error {
 	if err := d.start(ctx); err != nil {
 		return err
 	}
-	d.notify(sd.SdNotifyReady)
+	d.systemd.Send(sd.SdNotifyReady)
 	err = d.supervise(ctx)
-	d.notify(sd.SdNotifyStopping)
+	d.systemd.Send(sd.SdNotifyStopping)
 	d.disconnect()
 	return err
 }
 
 func newDaemon(o Options, buffer int) *daemon {
-	return &daemon{Options: o, buffer: buffer, granted: buffer, seed: rand.Uint64(), changed: make(chan struct{}, 1)}
+	return &daemon{Options: o, buffer: buffer, granted: buffer, seed: rand.Uint64(), changed: make(chan struct{}, 1), systemd: sdnotify.New(o.Log)}
 }
 
 func (d *daemon) start(ctx context.Context) (err error) {
@@ -135,7 +138,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 
 func (d *daemon) serve() error {
 	if m := d.Config.Metrics; m.Addr != "" {
-		server, err := metrics.Listen(m.Addr, metrics.Source{Status: d.plane.status, Health: d.plane.health, Version: d.Version})
+		server, err := metrics.Listen(m.Addr, metrics.Source{Status: d.plane.status, Health: d.health, Version: d.Version})
 		switch {
 		case err == nil:
 			d.closers = append(d.closers, server)
@@ -167,6 +170,7 @@ func (d *daemon) supervise(ctx context.Context) error {
 			retry, retryAt = time.After(wait), time.Now().Add(wait)
 		}
 		restore, reloading := false, false
+		d.busy.reset()
 		select {
 		case <-ctx.Done():
 			return nil
@@ -182,18 +186,20 @@ func (d *daemon) supervise(ctx context.Context) error {
 		case names := <-d.resolver.Rounds():
 			d.learn(names)
 		case <-d.Reload:
-			d.notify(reloadingMessage())
+			d.busy.start()
+			d.systemd.Send(reloadingMessage())
 			d.reload(ctx)
 			restore, reloading = true, true
 		}
 
 		began := time.Now()
+		d.busy.start()
 		if err := d.refresh(restore); err != nil {
 			return err
 		}
 		d.problems.report(d.Log)
 		if reloading {
-			d.notify(sd.SdNotifyReady)
+			d.systemd.Send(sd.SdNotifyReady)
 		}
 		// However large and busy the routing table, reading it gets a fifth of a core at most.
 		changed, rested = nil, time.After(4*time.Since(began))
@@ -234,7 +240,7 @@ func (d *daemon) reload(ctx context.Context) {
 // disconnect tells the peers that we are leaving, and gives them a moment to answer.
 func (d *daemon) disconnect() {
 	p := d.plane
-	p.exclusive(p.device.Shutdown)
+	p.control(p.device.Shutdown)
 	for deadline := time.Now().Add(maxFarewell); !p.quiet() && time.Now().Before(deadline); {
 		time.Sleep(2 * time.Millisecond)
 	}
@@ -263,4 +269,5 @@ func (d *daemon) close() {
 	closing.Wait()
 	d.resolver.Stop()
 	d.journal.stop()
+	d.systemd.Flush()
 }

@@ -331,18 +331,30 @@ func TestSystemdHearsOfEachState(t *testing.T) {
 	must(t, <-stopped)
 }
 
-func TestHealthNeedsEveryWorkerToTurn(t *testing.T) {
+func TestHealthNeedsEveryLoopToTurn(t *testing.T) {
 	t.Parallel()
 	a, b := lab.Pair(t, lab.Link{})
 	d := newDaemon(Options{Config: settings(a, b, 2), Log: zap.NewNop()}, underlay.DefaultBuffer)
 	defer d.close()
 	must(t, a.Do(func() error { return d.start(t.Context()) }))
-	must(t, d.plane.health()) // although the peer is absent
+	must(t, d.health()) // although the peer is absent
 
-	var stuck error
-	d.plane.exclusive(func(roce.Time) { stuck = d.plane.health() })
-	if stuck == nil {
-		t.Error("healthy while no worker could run")
+	d.plane.control(func(roce.Time) {
+		must(t, d.health()) // the workers do not wait for the control plane
+		release := make(chan struct{})
+		d.plane.workers[1].jobs <- func() { <-release }
+		if err := d.health(); err == nil || !strings.Contains(err.Error(), "worker 1") {
+			t.Errorf("with a worker stuck, health is %v", err)
+		}
+		close(release)
+		if err := d.health(); err == nil || !strings.Contains(err.Error(), "control plane") {
+			t.Errorf("with the control plane held all that time, health is %v", err)
+		}
+	})
+	d.busy.began.Store(new(time.Now().Add(-2 * maxRefresh)))
+	if d.health() == nil {
+		t.Error("healthy while the supervisor is stuck")
 	}
+	d.busy.reset()
 	must(t, d.plane.health())
 }

@@ -1,5 +1,5 @@
-// Package daemon joins the protocol code to Linux. It owns the goroutines, the
-// clock and the one lock:
+// Package daemon joins the protocol code to Linux. It owns the goroutines and the
+// clock:
 //
 //	supervisor   The goroutine that called Run. It follows netlink, reloads and
 //	             name look-ups, and opens every device and socket, so a daemon
@@ -10,9 +10,8 @@
 //	journal      Writes the log on behalf of workers, which never wait for it.
 //	resolver     Looks up the peers that are given by name.
 //
-// A worker holds the lock shared for a turn, and not while it waits. Anyone who
-// needs the ipoib.Device, a worker included, takes it exclusively, which stops
-// all workers between turns.
+// Whichever worker finds work for the control plane does it, and the others go
+// on. Anyone who needs a worker's own state leaves it a job to do between turns.
 //
 // The package may import any other but the commands and test tools.
 package daemon

@@ -61,22 +61,20 @@ func (d *daemon) refreshUnderlay() {
 
 	var entries []ipoib.GIDEntry
 	for _, g := range gids {
-		a := g.address
-		entries = append(entries, ipoib.GIDEntry{
-			Index: g.index, Address: a.Prefix, Device: a.Device, VLAN: a.VLAN, MTU: a.MTU, Ports: g.endpoint.Ports(), Links: g.links,
-		})
+		entries = append(entries, g.entry())
 	}
 	reconfigure, renumber := !reflect.DeepEqual(cfg, d.told), !reflect.DeepEqual(entries, d.toldGIDs)
-	if !reconfigure && !renumber && !slices.ContainsFunc(gids, (*gid).groupsDiffer) {
+	p := d.plane
+	if renumber || slices.ContainsFunc(gids, (*gid).groupsDiffer) {
+		p.setSockets(gids, func() {
+			for _, g := range gids {
+				d.joinGroups(g)
+			}
+		})
+	} else if !reconfigure {
 		return
 	}
-
-	p := d.plane
-	p.exclusive(func(now roce.Time) {
-		for _, g := range gids {
-			d.joinGroups(g)
-		}
-		p.setEndpoints(gids)
+	p.control(func(now roce.Time) {
 		if reconfigure {
 			if err := p.device.Reconfigure(now, cfg); err != nil {
 				d.problems.warn(err)
@@ -101,6 +99,7 @@ func (d *daemon) deviceConfig(workers int) ipoib.Config {
 	cfg := ipoib.Config{
 		Port: c.Port, Connections: c.Connections, Workers: workers, Window: d.window(), Seed: d.seed,
 		DSCP: uint8(c.DSCP), CNPDSCP: uint8(c.CNPDSCP), MaxRate: c.MaxRate, DCQCN: c.DCQCN,
+		Trace: c.LogLevel <= zap.DebugLevel,
 	}
 	for _, i := range c.Interfaces {
 		cfg.Links = append(cfg.Links, ipoib.LinkConfig{
@@ -164,6 +163,7 @@ func (d *daemon) openGIDs(plan []*gid) (gids []*gid) {
 		var err error
 		g.endpoint, err = underlay.Open(g.index, g.address, underlay.Options{
 			Port: d.Config.Port, Workers: d.told.Workers, SourcePorts: d.Config.Connections, Priority: d.Config.Priority, Buffer: d.buffer,
+			Extra: sendBuffers,
 		})
 		switch {
 		case err == nil:

@@ -115,7 +115,7 @@ func (d *daemon) refreshIface(link int, i *iface, restore bool) error {
 	for _, r := range state.Routes {
 		told.Routes = append(told.Routes, ipoib.Route(r))
 	}
-	d.plane.exclusive(func(now roce.Time) { d.plane.device.SetInterface(now, link, told) })
+	d.plane.control(func(now roce.Time) { d.plane.device.SetInterface(now, link, told) })
 	return nil
 }
 

@@ -14,13 +14,18 @@ import (
 // segmentationRefused is the one event that workers themselves report.
 const segmentationRefused ipoib.EventKind = "the kernel refuses UDP segmentation; sending packets singly, which is slower"
 
-// In each period the journal writes so many lines about one subject, and so
-// many in all. It counts the rest.
 const (
-	journalPeriod   = 10 * time.Second
-	linesPerSubject = 5
-	linesPerPeriod  = 200
-	journalBacklog  = 512
+	journalPeriod  = 10 * time.Second
+	journalBacklog = 2048
+)
+
+// A budget is how many lines the journal writes in a period, about one subject
+// and in all. It counts the rest. The debug level has a budget of its own.
+type budget struct{ perSubject, inAll, spent int }
+
+const (
+	linesPerSubject, linesPerPeriod   = 5, 200
+	tracesPerSubject, tracesPerPeriod = 40, 5000
 )
 
 // A journal logs events for goroutines that must not wait for the log.
@@ -30,8 +35,8 @@ type journal struct {
 	done   chan struct{}
 	lost   atomic.Uint64
 
-	written map[subject]int
-	total   int
+	written       map[subject]int
+	lines, traces budget
 }
 
 type subject struct {
@@ -43,6 +48,8 @@ type subject struct {
 
 func startJournal(log *zap.Logger) *journal {
 	j := &journal{log: log, events: make(chan ipoib.Event, journalBacklog), done: make(chan struct{}), written: make(map[subject]int)}
+	j.lines = budget{perSubject: linesPerSubject, inAll: linesPerPeriod}
+	j.traces = budget{perSubject: tracesPerSubject, inAll: tracesPerPeriod}
 	go j.run()
 	return j
 }
@@ -56,9 +63,9 @@ func (j *journal) event(e ipoib.Event) {
 	}
 }
 
-// stop writes what is queued. No event may follow.
+// stop writes what is queued. Later events are lost.
 func (j *journal) stop() {
-	close(j.events)
+	j.events <- ipoib.Event{}
 	<-j.done
 }
 
@@ -67,8 +74,8 @@ func (j *journal) run() {
 	var periodOver <-chan time.Time
 	for {
 		select {
-		case e, ok := <-j.events:
-			if !ok {
+		case e := <-j.events:
+			if e.Kind == "" {
 				j.endPeriod()
 				return
 			}
@@ -85,29 +92,42 @@ func (j *journal) run() {
 
 func (j *journal) endPeriod() {
 	clear(j.written)
-	j.total = 0
+	j.lines.spent, j.traces.spent = 0, 0
 	if lost := j.lost.Swap(0); lost > 0 {
 		j.log.Warn("repeated log lines were suppressed", zap.Uint64("lines", lost))
 	}
 }
 
 func (j *journal) write(e ipoib.Event) {
-	line := j.log.Check(levelOf(e.Kind), string(e.Kind))
+	line := j.log.Check(levelOf(&e), string(e.Kind))
 	if line == nil {
 		return
 	}
-	about := subject{e.Kind, e.Link, e.Peer, e.Lane}
-	if j.total == linesPerPeriod || j.written[about] == linesPerSubject {
+	if j.allows(&e) {
+		line.Write(fieldsOf(e)...)
+	} else {
 		j.lost.Add(1)
-		return
 	}
-	j.total++
-	j.written[about]++
-	line.Write(fieldsOf(e)...)
 }
 
-func levelOf(kind ipoib.EventKind) zapcore.Level {
-	switch kind {
+func (j *journal) allows(e *ipoib.Event) bool {
+	b, about := &j.lines, subject{e.Kind, e.Link, e.Peer, e.Lane}
+	if e.Detail != "" {
+		b = &j.traces
+	}
+	if b.spent == b.inAll || j.written[about] == b.perSubject {
+		return false
+	}
+	b.spent++
+	j.written[about]++
+	return true
+}
+
+func levelOf(e *ipoib.Event) zapcore.Level {
+	if e.Detail != "" {
+		return zapcore.DebugLevel
+	}
+	switch e.Kind {
 	case ipoib.PeerDown, ipoib.PeerRefused, ipoib.PathMTUChanged, ipoib.DuplicateAddress, segmentationRefused:
 		return zapcore.WarnLevel
 	default:
@@ -127,6 +147,7 @@ func fieldsOf(e ipoib.Event) (fields []zap.Field) {
 	add(e.Kind == ipoib.Connected || e.Kind == ipoib.Disconnected, zap.Int("lane", e.Lane))
 	add(e.MTU != 0, zap.Int("mtu", e.MTU))
 	add(e.PathMTU != 0, zap.Int("path_mtu", int(e.PathMTU)))
+	add(e.Detail != "", zap.String("detail", e.Detail))
 	add(e.Cause != nil, zap.NamedError("cause", e.Cause))
 	return fields
 }

@@ -3,54 +3,58 @@ package daemon
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"ipoibd/internal/underlay"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
 )
 
-// maxTurn is how long a worker may take to answer before it counts as stuck.
-const maxTurn = 3 * time.Second
+const (
+	// maxTurn is how long a worker may take to answer before it counts as stuck,
+	// and how long anyone else may stay in the control plane.
+	maxTurn = 3 * time.Second
+	// maxJobs bounds what waits for a worker that is stuck.
+	maxJobs = 32
+)
 
 var errStopped = errors.New("the daemon is stopping")
 
 // A plane is the ipoib.Device with its workers: all that goroutines share.
 type plane struct {
 	origin  time.Time
+	device  *ipoib.Device
 	journal *journal
 	workers []*worker
-	running sync.WaitGroup
+	port    uint16
 	// unsegmented is set once UDP segmentation is turned off or refused.
 	unsegmented atomic.Bool
 
-	// mu is shared by workers for their turns. What follows changes only
-	// while it is held exclusively.
-	mu        sync.RWMutex
-	device    *ipoib.Device
-	deadline  roce.Time // the device's, which worker 0 keeps
-	endpoints underlay.Table
-	accounts  []account    // by GID index
-	routed    []netip.Addr // the GIDs that are bound to no device
-	port      uint16
-	version   int // counts changes to the sockets
-	stopped   bool
+	// Goroutines other than workers take turns at the device, so that one stopwatch can time them.
+	visitor  sync.Mutex
+	visiting stopwatch
+
+	started bool // the supervisor's
+	running sync.WaitGroup
+	stopped chan struct{}
 }
 
-// An account says which link answers for a GID's drops, and how many of its
-// sockets' have been counted.
-type account struct {
-	link    int
-	counted uint64
+// A stopwatch lets any goroutine see for how long another has been at one task.
+type stopwatch struct{ began atomic.Pointer[time.Time] }
+
+func (s *stopwatch) start() { s.began.Store(new(time.Now())) }
+func (s *stopwatch) reset() { s.began.Store(nil) }
+
+func (s *stopwatch) exceeds(limit time.Duration) bool {
+	began := s.began.Load()
+	return began != nil && time.Since(*began) > limit
 }
 
 func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, gso bool) (*plane, error) {
 	// Protocol code may take a zero time to mean "never yet".
-	p := &plane{origin: time.Now().Add(-time.Hour), journal: j, port: cfg.Port, deadline: roce.Never}
+	p := &plane{origin: time.Now().Add(-time.Hour), journal: j, port: cfg.Port, stopped: make(chan struct{})}
 	p.unsegmented.Store(!gso)
 	var err error
 	if p.device, err = ipoib.NewDevice(p.now(), cfg); err != nil {
@@ -74,16 +78,16 @@ func (p *plane) start() {
 	if need := len(p.workers) + 1; runtime.GOMAXPROCS(0) < need {
 		runtime.GOMAXPROCS(need)
 	}
+	p.started = true
 	for _, w := range p.workers {
 		p.running.Go(w.run)
 	}
 }
 
 func (p *plane) stop() {
-	p.mu.Lock()
-	p.stopped = true
-	p.mu.Unlock()
+	close(p.stopped)
 	for _, w := range p.workers {
+		w.quit.Store(true)
 		w.loop.Wake()
 	}
 	p.running.Wait()
@@ -92,92 +96,97 @@ func (p *plane) stop() {
 	}
 }
 
-// exclusive calls f between the turns of all workers, unless they have stopped.
-func (p *plane) exclusive(f func(now roce.Time)) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.stopped {
-		f(p.now())
-		p.settle(nil)
-	}
+// control calls f, which may use the device. The workers go on meanwhile.
+func (p *plane) control(f func(now roce.Time)) {
+	p.visitor.Lock()
+	defer p.visitor.Unlock()
+	p.visiting.start()
+	defer p.visiting.reset()
+	f(p.now())
+	p.logEvents()
 }
 
-// settle follows any use of the device: it collects the events, and wakes each
-// worker, but for the caller, that would otherwise sleep through new work.
-func (p *plane) settle(caller *worker) {
+func (p *plane) logEvents() {
 	for e, ok := p.device.NextEvent(); ok; e, ok = p.device.NextEvent() {
 		p.journal.event(e)
 	}
-	p.deadline = p.device.Deadline()
-	for _, w := range p.workers {
-		if w != caller && (w.version != p.version || w.core.Pending() || w.deadline() < w.wakeAt) {
+}
+
+// inWorkers has each worker call job between two turns, and waits until all have,
+// or until timeout fires. After an error, some may still call it.
+func (p *plane) inWorkers(workers []*worker, timeout <-chan time.Time, job func(*worker)) error {
+	answers := make([]chan struct{}, len(workers))
+	for i, w := range workers {
+		answers[i] = make(chan struct{})
+		select {
+		case w.jobs <- func() { job(w); close(answers[i]) }:
 			w.loop.Wake()
+		case <-timeout:
+			return stuck(w)
+		case <-p.stopped:
+			return errStopped
 		}
 	}
+	for i, w := range workers {
+		select {
+		case <-answers[i]:
+		case <-timeout:
+			return stuck(w)
+		case <-p.stopped:
+			return errStopped
+		}
+	}
+	return nil
 }
 
-// setEndpoints replaces the workers' sockets. The caller holds mu exclusively.
-func (p *plane) setEndpoints(gids []*gid) {
-	p.countSocketDrops()
-	size := 0
-	for _, g := range gids {
-		size = max(size, int(g.index)+1)
-	}
-	p.endpoints, p.accounts, p.routed = make(underlay.Table, size), make([]account, size), nil
-	for _, g := range gids {
-		p.endpoints[g.index] = g.endpoint
-		p.accounts[g.index] = account{link: g.links[0], counted: g.endpoint.Drops()}
-		if g.address.Routed {
-			p.routed = append(p.routed, g.address.IP())
-		}
-	}
-	p.version++
-}
+func stuck(w *worker) error { return fmt.Errorf("worker %d has not run for %v", w.id, maxTurn) }
 
-func (p *plane) countSocketDrops() {
-	for index, e := range p.endpoints {
-		if e == nil {
-			continue
+// setSockets gives the workers the sockets of a new GID table, and returns once
+// none uses any other. Only the first worker reads multicast groups, so it alone
+// is held while regroup joins and leaves them on the caller's thread.
+func (p *plane) setSockets(gids []*gid, regroup func()) {
+	next := socketsOf(gids)
+	attach := func(w *worker) { w.attach(next) }
+	if !p.started {
+		regroup()
+		for _, w := range p.workers {
+			attach(w)
 		}
-		a, drops := &p.accounts[index], e.Drops()
-		// The kernel's counters have 32 bits.
-		p.device.Worker(0).CountDrop(a.link, ipoib.DropSocketFull, uint64(uint32(drops-a.counted)))
-		a.counted = drops
+		return
 	}
+	held, release := make(chan struct{}), make(chan struct{})
+	p.workers[0].jobs <- func() {
+		close(held)
+		<-release
+		attach(p.workers[0])
+	}
+	p.workers[0].loop.Wake()
+	<-held
+	regroup()
+	close(release)
+	_ = p.inWorkers(p.workers, nil, attach) // only the caller could stop them
 }
 
 func (p *plane) quiet() (quiet bool) {
-	p.exclusive(func(roce.Time) { quiet = p.device.Quiet() })
+	p.control(func(roce.Time) { quiet = p.device.Quiet() })
 	return quiet
 }
 
 func (p *plane) status() (s ipoib.Status, err error) {
-	// A stuck worker would hold the lock for ever.
-	if err := p.health(); err != nil {
+	reports := make([]ipoib.Report, len(p.workers))
+	if err := p.check(func(w *worker) { reports[w.id] = w.report() }); err != nil {
 		return s, err
 	}
-	err = errStopped
-	p.exclusive(func(now roce.Time) {
-		p.countSocketDrops()
-		s, err = p.device.Status(now), nil
-	})
-	return s, err
+	p.control(func(now roce.Time) { s = p.device.StatusOf(now, reports) })
+	return s, nil
 }
 
-// health wakes every worker, and returns nil once each has finished a turn. It takes no lock.
-func (p *plane) health() error {
-	deadline := time.Now().Add(maxTurn)
-	for id, w := range p.workers {
-		before := w.turns.Load()
-		if !w.loop.Wake() {
-			return errStopped
-		}
-		for pause := 20 * time.Microsecond; w.turns.Load() == before; pause = min(2*pause, maxTurn/100) {
-			if time.Now().After(deadline) {
-				return fmt.Errorf("worker %d has not run for %v", id, maxTurn)
-			}
-			time.Sleep(pause)
-		}
+// health returns nil if every worker turns and the control plane is free to.
+func (p *plane) health() error { return p.check(func(*worker) {}) }
+
+func (p *plane) check(job func(*worker)) error {
+	if p.visiting.exceeds(maxTurn) {
+		return fmt.Errorf("the control plane has been held for %v", maxTurn)
 	}
-	return nil
+	return p.inWorkers(p.workers, time.After(maxTurn), job)
 }

@@ -1,18 +1,15 @@
 package daemon
 
 import (
+	"fmt"
 	"time"
 
 	sd "github.com/coreos/go-systemd/v22/daemon"
 	"go.uber.org/zap"
 )
 
-// notify tells systemd of a change of state, if it started us and is listening.
-func (d *daemon) notify(state string) {
-	if _, err := sd.SdNotify(false, state); err != nil {
-		d.Log.Warn("could not notify systemd", zap.Error(err))
-	}
-}
+// maxRefresh is how long the supervisor may be at one task before it counts as stuck.
+const maxRefresh = 10 * time.Second
 
 func reloadingMessage() string { return sd.SdNotifyReloading + "\n" + sd.SdNotifyMonotonicUsec() }
 
@@ -26,11 +23,18 @@ func watchdogTicks() (ticks <-chan time.Time, stop func()) {
 	return ticker.C, ticker.Stop
 }
 
-// feedWatchdog vouches for the supervisor, which calls it, and for every worker.
+// health returns nil if every loop of the daemon turns. Any goroutine may call it.
+func (d *daemon) health() error {
+	if d.busy.exceeds(maxRefresh) {
+		return fmt.Errorf("the control loop has not turned for %v", maxRefresh)
+	}
+	return d.plane.health()
+}
+
 func (d *daemon) feedWatchdog() {
-	if err := d.plane.health(); err != nil {
+	if err := d.health(); err != nil {
 		d.Log.Error("not feeding the watchdog", zap.Error(err))
 		return
 	}
-	d.notify(sd.SdNotifyWatchdog)
+	d.systemd.Send(sd.SdNotifyWatchdog)
 }

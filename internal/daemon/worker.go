@@ -1,15 +1,10 @@
 package daemon
 
 import (
-	"encoding/binary"
 	"errors"
 	"io"
-	"net/netip"
-	"slices"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/engine"
 	"ipoibd/internal/underlay"
@@ -30,17 +25,20 @@ const (
 
 // A worker moves packets between the kernel and one ipoib.Worker.
 type worker struct {
-	plane *plane
-	id    int
-	core  *ipoib.Worker
-	loop  *engine.Loop
-	turns atomic.Uint64
+	// Other goroutines may use these.
+	id   int
+	jobs chan func()
+	quit atomic.Bool
+	loop *engine.Loop // to wake it
 
+	plane       *plane
+	core        *ipoib.Worker
 	queues      []queue // by link
-	version     int     // of the plane's sockets, as the loop has them
+	sockets     *socketTable
+	lastSent    roce.GIDIndex
 	unsegmented bool
-
-	wakeAt roce.Time // when its present sleep ends
+	// counted is how many of each endpoint's drops the first worker has counted.
+	counted map[*underlay.Endpoint]uint64
 }
 
 // A queue is a worker's handle on one TUN.
@@ -50,11 +48,16 @@ type queue struct {
 }
 
 func newWorker(p *plane, id, workers int, ifaces []*iface) (*worker, error) {
-	loop, err := engine.New(engine.Options{ReceiveTrains: receiveTrains, BatchTrains: batchTrains, BatchBytes: batchBytes, KeepProcessor: true})
+	core := p.device.Worker(id)
+	loop, err := engine.New(engine.Options{
+		ReceiveTrains: receiveTrains, BatchTrains: batchTrains, BatchBytes: batchBytes, KeepProcessor: true,
+		OnFull: func(s underlay.Source, full bool) { core.SetFull(s.Index, s.Port, full) },
+	})
 	if err != nil {
 		return nil, err
 	}
-	w := &worker{plane: p, id: id, core: p.device.Worker(id), loop: loop, version: -1}
+	core.OnWake(func() { loop.Wake() })
+	w := &worker{id: id, jobs: make(chan func(), maxJobs), loop: loop, plane: p, core: core, sockets: new(socketTable)}
 	for link, i := range ifaces {
 		q := i.queueOf(id, workers, link)
 		w.queues = append(w.queues, queue{q, loop.Watch(q.Fd())})
@@ -63,13 +66,11 @@ func newWorker(p *plane, id, workers int, ifaces []*iface) (*worker, error) {
 }
 
 func (w *worker) run() {
-	for {
-		sleep, ok := w.turn()
-		if !ok {
-			return
+	for !w.quit.Load() {
+		for range len(w.jobs) {
+			(<-w.jobs)()
 		}
-		w.turns.Add(1)
-		w.loop.Wait(sleep)
+		w.loop.Wait(w.turn())
 	}
 }
 
@@ -77,37 +78,27 @@ func (w *worker) run() {
 //
 // The order lets a packet, the kernel's reply to it and our acknowledgement all
 // pass in one turn, and the last two leave in one system call.
-func (w *worker) turn() (sleep time.Duration, ok bool) {
+func (w *worker) turn() (sleep time.Duration) {
 	p := w.plane
-	p.mu.RLock()
-	defer p.mu.RUnlock()
-	if p.stopped {
-		return 0, false
-	}
-	if w.version != p.version {
-		w.version = p.version
-		w.loop.Attach(p.endpoints, w.id)
-	}
-
 	now := p.now()
 	w.receive(now)
 	w.writeTUN()
 	w.readTUN(now)
 	now = p.now()
 	w.core.Advance(now)
-	if w.core.NeedsControl() || w.id == 0 && now >= p.deadline {
-		w.control()
-		if p.stopped || w.version != p.version {
-			return 0, !p.stopped
-		}
-		w.writeTUN()
+	if w.core.NeedsControl() || w.id == 0 && now >= p.device.Deadline() {
+		p.device.Control(now)
+		p.logEvents()
 		now = p.now()
 	}
-	w.wakeAt = w.transmit(now)
-	if w.wakeAt <= now {
-		return 0, true
+	if w.transmit(now) {
+		return 0
 	}
-	return w.wakeAt.Sub(p.now()), true
+	next := min(w.core.Deadline(), w.loop.Retry())
+	if w.id == 0 {
+		next = min(next, p.device.Deadline())
+	}
+	return next.Sub(p.now())
 }
 
 func (w *worker) receive(now roce.Time) {
@@ -146,7 +137,7 @@ func (w *worker) readTUN(now roce.Time) {
 				break
 			}
 			bytes += n
-			if len(w.plane.routed) > 0 && w.plane.isOwn(buffer[:n]) {
+			if w.sockets.sent(buffer[:n], w.plane.port) {
 				w.core.CountDrop(link, ipoib.DropUnderlayRoute, 1)
 				continue
 			}
@@ -155,66 +146,28 @@ func (w *worker) readTUN(now roce.Time) {
 	}
 }
 
-// isOwn recognises a RoCEv2 packet of ours that has been routed into the
-// tunnel, as can happen when its socket is bound to no device.
-func (p *plane) isOwn(packet []byte) bool {
-	var source netip.Addr
-	var udp []byte
-	switch {
-	case len(packet) < 48:
-		return false
-	case packet[0] == 0x45 && packet[9] == unix.IPPROTO_UDP:
-		source, udp = netip.AddrFrom4([4]byte(packet[12:])), packet[20:]
-	case packet[0]>>4 == 6 && packet[6] == unix.IPPROTO_UDP:
-		source, udp = netip.AddrFrom16([16]byte(packet[8:])), packet[40:]
-	default:
-		return false
-	}
-	return binary.BigEndian.Uint16(udp[2:]) == p.port && slices.Contains(p.routed, source)
-}
-
-// control runs the control plane, for which it trades its share of the lock
-// for the whole.
-func (w *worker) control() {
-	p := w.plane
-	p.mu.RUnlock()
-	p.mu.Lock()
-	if !p.stopped {
-		p.device.Control(p.now())
-		p.settle(w)
-	}
-	p.mu.Unlock()
-	p.mu.RLock()
-}
-
-// transmit fills and sends one batch, and returns when to take the next turn.
-// While the kernel has no room for the last batch it fills no other: the queue
-// pairs then feel the back-pressure, and shed their own load.
-func (w *worker) transmit(now roce.Time) (next roce.Time) {
-	p, batch := w.plane, w.loop.Batch()
-	if !w.unsegmented && p.unsegmented.Load() {
+// transmit fills and sends one batch, and reports whether there is more to do at once.
+func (w *worker) transmit(now roce.Time) (more bool) {
+	batch := w.loop.Batch()
+	if !w.unsegmented && w.plane.unsegmented.Load() {
 		w.unsegmented = true
 		batch.Unsegment()
 	}
-	more := w.loop.Blocked() || w.core.Transmit(now, batch)
-	if trains := batch.Trains(); len(trains) > 0 {
-		index := trains[0].Path.Index
+	w.core.Transmit(now, batch)
+	if trains := batch.Trains(); len(trains) > 0 || w.loop.Blocked() {
+		if len(trains) > 0 {
+			w.lastSent = trains[0].Path.Index
+		}
 		if result := w.loop.Flush(now); result != (underlay.Result{}) {
-			w.account(index, result)
+			w.account(result)
 		}
 	}
-	if !w.loop.Blocked() && (more || w.core.Pending()) {
-		return now
-	}
-	return w.loop.NextTurn(now, w.deadline())
+	return w.core.Pending()
 }
 
-// account counts a batch's drops for the link of its first train.
-func (w *worker) account(index roce.GIDIndex, r underlay.Result) {
-	p, link := w.plane, 0
-	if int(index) < len(p.accounts) {
-		link = p.accounts[index].link
-	}
+// account counts a flush's drops for the link of the last batch's first train.
+func (w *worker) account(r underlay.Result) {
+	p, link := w.plane, w.sockets.linkOf(w.lastSent)
 	w.core.CountDrop(link, ipoib.DropUnderlayMTU, uint64(r.TooBig))
 	w.core.CountDrop(link, ipoib.DropUnderlayRoute, uint64(r.Unreachable))
 	w.core.CountDrop(link, ipoib.DropUnderlayStalled, uint64(r.Stalled))
@@ -224,10 +177,30 @@ func (w *worker) account(index roce.GIDIndex, r underlay.Result) {
 	}
 }
 
-// deadline returns the worker's next timer. The first worker also keeps the device's.
-func (w *worker) deadline() roce.Time {
-	if w.id == 0 {
-		return min(w.core.Deadline(), w.plane.deadline)
+func (w *worker) attach(s *socketTable) {
+	if s != w.sockets {
+		w.countSocketDrops()
+		w.sockets = s
+		w.loop.Attach(s.endpoints, w.id)
 	}
-	return w.core.Deadline()
+}
+
+func (w *worker) report() ipoib.Report {
+	w.countSocketDrops()
+	return w.core.Report()
+}
+
+func (w *worker) countSocketDrops() {
+	if w.id != 0 {
+		return
+	}
+	counted := make(map[*underlay.Endpoint]uint64)
+	for index, e := range w.sockets.endpoints {
+		if e != nil {
+			counted[e] = e.Drops()
+			// The kernel's counters have 32 bits.
+			w.core.CountDrop(w.sockets.links[index], ipoib.DropSocketFull, uint64(uint32(counted[e]-w.counted[e])))
+		}
+	}
+	w.counted = counted
 }

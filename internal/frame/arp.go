@@ -38,6 +38,8 @@ type Greeting struct {
 	PathMTU roce.PathMTU
 	// MTU is the IP MTU of the sender's interface.
 	MTU uint16
+	// Lists says that the sender reads the addresses that [AppendList] puts after a greeting.
+	Lists bool
 }
 
 const (
@@ -48,6 +50,7 @@ const (
 	greetingLen     = 16
 	greetingMagic   = "ipib"
 	greetingVersion = 1
+	flagLists       = 0x01
 )
 
 // ParseARP reads the packet that follows a frame header. Padding is ignored.
@@ -74,7 +77,7 @@ func parseGreeting(b []byte) Greeting {
 	if len(b) < greetingLen || string(b[:4]) != greetingMagic || b[4] < greetingVersion || roce.PathMTUOfCode(b[5]) == 0 {
 		return Greeting{}
 	}
-	return Greeting{PathMTU: roce.PathMTUOfCode(b[5]), MTU: be.Uint16(b[6:]), Instance: be.Uint32(b[8:])}
+	return Greeting{PathMTU: roce.PathMTUOfCode(b[5]), MTU: be.Uint16(b[6:]), Instance: be.Uint32(b[8:]), Lists: b[14]&flagLists != 0}
 }
 
 // Append appends a, without a frame header.
@@ -85,10 +88,17 @@ func (a *ARP) Append(b []byte) []byte {
 	if g := a.Greeting; g != (Greeting{}) {
 		b = append(append(b, greetingMagic...), greetingVersion, g.PathMTU.Code())
 		b = be.AppendUint32(be.AppendUint16(b, g.MTU), g.Instance)
-		b = append(be.AppendUint16(b, a.Answers), 0, 0)
+		var flags byte
+		if g.Lists {
+			flags = flagLists
+		}
+		b = append(be.AppendUint16(b, a.Answers), flags, 0)
 	}
 	return b
 }
+
+// Frame returns a with its frame header.
+func (a *ARP) Frame() []byte { return a.Append(AppendHeader(make([]byte, 0, 128), TypeARP)) }
 
 func appendIPv4(b []byte, a netip.Addr) []byte {
 	var v4 [4]byte

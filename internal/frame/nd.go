@@ -93,3 +93,6 @@ func (n *ND) Append(b []byte) []byte {
 	}
 	return appendICMPv6(b, n.Src, n.Dst, ndHopLimit, [8]byte(icmp), icmp[8:])
 }
+
+// Frame returns n with its frame header.
+func (n *ND) Frame() []byte { return n.Append(AppendHeader(nil, TypeIPv6)) }

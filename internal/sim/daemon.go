@@ -2,8 +2,10 @@ package sim
 
 import (
 	"net/netip"
+	"slices"
 
 	"ipoibd/internal/mad"
+	"ipoibd/internal/qpn"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
 )
@@ -40,11 +42,11 @@ func newDaemon(h *host) *daemon {
 	return d
 }
 
-// receive steers by the lane in the QPN. Now and then it errs, as the kernel
+// receive steers by the QPN. Now and then it errs, as the kernel
 // does when a train holds packets of several connections.
 func (d *daemon) receive(t *roce.Train) {
 	s := d.host.sim
-	w := d.workers[int(t.Data[7]&15)%len(d.workers)]
+	w := d.workers[qpn.Worker(destQPNOf(t.Data), len(d.workers))]
 	if s.chance(s.fabric.missteer) {
 		w = pick(s, d.workers...)
 	}
@@ -117,10 +119,14 @@ func (d *daemon) shutDown() { d.device.Shutdown(d.host.sim.now) }
 func (d *daemon) crash() {
 	s := d.host.sim
 	d.device.Shutdown(s.now)
-	for _, w := range d.workers {
-		for more := true; more; s.batch.Reset() {
-			_, _, delivered := w.NextPacket()
-			more = w.Transmit(s.now, s.batch) || delivered
+	for slices.ContainsFunc(d.workers, (*ipoib.Worker).Pending) {
+		d.device.Control(s.now)
+		for _, w := range d.workers {
+			w.Transmit(s.now, s.batch)
+			s.batch.Reset()
+			for more := true; more; {
+				_, _, more = w.NextPacket()
+			}
 		}
 	}
 	status := d.status()

@@ -58,6 +58,19 @@ type record struct {
 	arrived  bool
 }
 
+// awaits returns a packet that should have arrived before r, or nil. Between
+// ipoibds, a short packet may interrupt a long one of another flow.
+func (r *record) awaits() *record {
+	p := r.previous
+	if p != nil && !p.arrived && r.from.kind == ipoibd && r.to.kind == ipoibd && p.flow != r.flow && p.size > r.size && p.size+frame.HeaderLen > int(roce.MinPathMTU) {
+		p = p.previous
+	}
+	if p == nil || p.arrived {
+		return nil
+	}
+	return p
+}
+
 func (l *ledger) build(r *record) []byte {
 	l.scratch = append(l.scratch[:0], noise[r.serial%256:][:r.size]...)
 	b := l.scratch
@@ -91,7 +104,8 @@ func (l *ledger) find(packet []byte) *record {
 
 // transmitted learns from the wire which connection a packet takes, and after which other.
 func (l *ledger) transmitted(from, to *host, packet []byte) {
-	if op := opcodeOf(packet); op != roce.OpSendFirst && op != roce.OpSendOnly {
+	const migReq = 0x40 // from an ipoibd, it marks the next piece of an interrupted message
+	if op := opcodeOf(packet); op != roce.OpSendFirst && op != roce.OpSendOnly || from.kind == ipoibd && packet[1]&migReq != 0 {
 		return
 	}
 	r := l.find(packet[bthLen+frame.HeaderLen:])
@@ -122,8 +136,8 @@ func (l *ledger) delivered(to *host, packet []byte) {
 	case r.channel == channel{}: // a datagram may come late or twice
 	case r.arrived:
 		s.failf("%w: packet %d from %v to %v", errTwice, r.serial, r.from, to)
-	case r.previous != nil && !r.previous.arrived:
-		s.failf("%w: packet %d from %v to %v came before %d", errOrder, r.serial, r.from, to, r.previous.serial)
+	case r.awaits() != nil:
+		s.failf("%w: packet %d from %v to %v came before %d", errOrder, r.serial, r.from, to, r.awaits().serial)
 	default:
 		l.checkFlow(r)
 	}

@@ -1,0 +1,75 @@
+package daemon
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/underlay"
+	"ipoibd/ipoib"
+	"ipoibd/roce"
+)
+
+// sendBuffers has, in bytes, the sending sockets that a GID has besides those of
+// its connections: for signals, datagrams and silent hosts, as in ipoib.GIDEntry.
+// Datagrams have no congestion control, so their queue is kept short. The kernel
+// holds a dead host's packets for three seconds, so theirs is long.
+var sendBuffers = []int{4 << 20, 256 << 10, 16 << 20}
+
+func (g *gid) entry() ipoib.GIDEntry {
+	a, ports := g.address, g.endpoint.Ports()
+	lanes := len(ports) - len(sendBuffers)
+	return ipoib.GIDEntry{
+		Index: g.index, Address: a.Prefix, Device: a.Device, VLAN: a.VLAN, MTU: a.MTU, Links: g.links,
+		Ports: ports[:lanes], SignalPort: ports[lanes], DatagramPort: ports[lanes+1], SilentPort: ports[lanes+2],
+	}
+}
+
+// A socketTable is the GID table as workers see it. It never changes once they have it.
+type socketTable struct {
+	endpoints underlay.Table
+	links     []int        // by GID index, the link that answers for its drops
+	routed    []netip.Addr // the GIDs that are bound to no device
+}
+
+func socketsOf(gids []*gid) *socketTable {
+	size := 0
+	for _, g := range gids {
+		size = max(size, int(g.index)+1)
+	}
+	s := &socketTable{endpoints: make(underlay.Table, size), links: make([]int, size)}
+	for _, g := range gids {
+		s.endpoints[g.index], s.links[g.index] = g.endpoint, g.links[0]
+		if g.address.Routed {
+			s.routed = append(s.routed, g.address.IP())
+		}
+	}
+	return s
+}
+
+func (s *socketTable) linkOf(index roce.GIDIndex) int {
+	if int(index) < len(s.links) {
+		return s.links[index]
+	}
+	return 0
+}
+
+// sent recognises a RoCEv2 packet of ours that has been routed into the tunnel,
+// as can happen when its socket is bound to no device.
+func (s *socketTable) sent(packet []byte, port uint16) bool {
+	var source netip.Addr
+	var udp []byte
+	switch {
+	case len(s.routed) == 0 || len(packet) < 48:
+		return false
+	case packet[0] == 0x45 && packet[9] == unix.IPPROTO_UDP:
+		source, udp = netip.AddrFrom4([4]byte(packet[12:])), packet[20:]
+	case packet[0]>>4 == 6 && packet[6] == unix.IPPROTO_UDP:
+		source, udp = netip.AddrFrom16([16]byte(packet[8:])), packet[40:]
+	default:
+		return false
+	}
+	return binary.BigEndian.Uint16(udp[2:]) == port && slices.Contains(s.routed, source)
+}

@@ -1,0 +1,38 @@
+package frame
+
+import (
+	"iter"
+	"net/netip"
+
+	"ipoibd/roce"
+)
+
+// A greeting may be followed by its sender's overlay addresses, each a byte of
+// length and then the address. Any other length, such as padding's, ends the list.
+
+// maxListed keeps such a frame shorter than any that is padded to a path MTU.
+const maxListed = int(roce.MinPathMTU) - 4
+
+// AppendList adds ip to a frame that ends in a greeting or its list, and reports
+// false if there is no room.
+func AppendList(frame []byte, ip netip.Addr) ([]byte, bool) {
+	n := ip.BitLen() / 8
+	if len(frame)+1+n > maxListed {
+		return frame, false
+	}
+	return append(append(frame, byte(n)), ip.AsSlice()...), true
+}
+
+// List yields the addresses that follow an ARP packet's greeting.
+func List(packet []byte) iter.Seq[netip.Addr] {
+	return func(yield func(netip.Addr) bool) {
+		if len(packet) < arpLen || !parseGreeting(packet[arpLen:]).Lists {
+			return
+		}
+		for b := packet[arpLen+greetingLen : min(len(packet), maxListed)]; len(b) > 0 && int(b[0]) < len(b); b = b[1+int(b[0]):] {
+			if ip, ok := netip.AddrFromSlice(b[1:][:b[0]]); !ok || !yield(ip) {
+				return
+			}
+		}
+	}
+}

@@ -1,0 +1,140 @@
+// Package drop names the reasons for which a packet is dropped. Each is a label
+// of the metric of dropped packets. The package may import roce, rc and cm.
+package drop
+
+import (
+	"errors"
+
+	"ipoibd/cm"
+	"ipoibd/rc"
+	"ipoibd/roce"
+)
+
+// Reason says why a packet was dropped.
+type Reason uint8
+
+// The reasons, in the order in which the status lists them.
+const (
+	SocketFull Reason = iota
+	TUNWrite
+	UnderlayMTU
+	UnderlayRoute
+	UnderlayStalled
+	UnderlayError
+	TooBig
+
+	Malformed
+	ICRC
+	NotAllowed
+	UnknownQP
+	WrongPath
+	PKey
+	QKey
+	Opcode
+	Sequence
+	InvalidRequest
+	BadMAD
+	UnknownConnection
+	CMLimit
+	BadFrame
+	Spoofed
+	TableFull
+	InputDown
+	InputFull
+
+	BadPacket
+	LinkDown
+	Unresolved
+	NoConnection
+	HoldFull
+	OutputFull
+	QueueFull
+	QueueDelay
+	Closed
+
+	reasons
+)
+
+// Counts has a count of packets for each reason.
+type Counts [reasons]uint64
+
+// Add adds o to c.
+func (c *Counts) Add(o *Counts) {
+	for reason, n := range o {
+		c[reason] += n
+	}
+}
+
+// Labels returns what an operator sees of r.
+func (r Reason) Labels() (direction, name string) { return labels[r].direction, labels[r].name }
+
+const (
+	receive  = "receive"
+	transmit = "transmit"
+)
+
+var labels = [reasons]struct{ direction, name string }{
+	SocketFull:      {receive, "socket_full"},
+	TUNWrite:        {receive, "tun_write"},
+	UnderlayMTU:     {transmit, "underlay_mtu"},
+	UnderlayRoute:   {transmit, "underlay_unreachable"},
+	UnderlayStalled: {transmit, "underlay_stalled"},
+	UnderlayError:   {transmit, "underlay_error"},
+	TooBig:          {transmit, "too_big"},
+
+	Malformed:         {receive, "malformed"},
+	ICRC:              {receive, "icrc"},
+	NotAllowed:        {receive, "not_allowed"},
+	UnknownQP:         {receive, "unknown_qp"},
+	WrongPath:         {receive, "wrong_path"},
+	PKey:              {receive, "pkey_violation"},
+	QKey:              {receive, "qkey_violation"},
+	Opcode:            {receive, "unexpected_opcode"},
+	Sequence:          {receive, "out_of_sequence"},
+	InvalidRequest:    {receive, "invalid_request"},
+	BadMAD:            {receive, "bad_mad"},
+	UnknownConnection: {receive, "unknown_connection"},
+	CMLimit:           {receive, "cm_limit"},
+	BadFrame:          {receive, "bad_frame"},
+	Spoofed:           {receive, "gid_mismatch"},
+	TableFull:         {receive, "table_full"},
+	InputDown:         {receive, "interface_down"},
+	InputFull:         {receive, "no_buffer"},
+
+	BadPacket:    {transmit, "malformed"},
+	LinkDown:     {transmit, "link_down"},
+	Unresolved:   {transmit, "unresolved"},
+	NoConnection: {transmit, "no_connection"},
+	HoldFull:     {transmit, "hold_full"},
+	OutputFull:   {transmit, "no_buffer"},
+	QueueFull:    {transmit, "queue_full"},
+	QueueDelay:   {transmit, "queue_delay"},
+	Closed:       {transmit, "connection_closed"},
+}
+
+// For names the drop that a lower layer's error stands for.
+func For(err error, otherwise Reason) Reason {
+	for _, known := range causes {
+		if errors.Is(err, known.err) {
+			return known.reason
+		}
+	}
+	return otherwise
+}
+
+var causes = []struct {
+	err    error
+	reason Reason
+}{
+	{rc.ErrSequence, Sequence},
+	{roce.ErrICRC, ICRC},
+	{roce.ErrPKey, PKey},
+	{roce.ErrQKey, QKey},
+	{rc.ErrOpcode, Opcode},
+	{rc.ErrNotReady, InputFull},
+	{rc.ErrClosed, UnknownQP},
+	{cm.ErrUnknown, UnknownConnection},
+	{cm.ErrSource, Spoofed},
+	{cm.ErrRate, CMLimit},
+	{cm.ErrLimit, CMLimit},
+}

@@ -1,0 +1,31 @@
+package forward
+
+import (
+	"ipoibd/internal/frame"
+	"ipoibd/rc"
+)
+
+// packet is an IP packet on its way out, parsed once. Whoever is given one owns
+// its message, which is from the worker's main pool unless a room holds it.
+type packet struct {
+	ip frame.IP
+	// message is the frame: a header and the IP packet.
+	message *rc.Message
+}
+
+func (p *packet) bytes() []byte { return p.message.Data[frame.HeaderLen:] }
+
+// A message's Flow is the hash of its flow, under the number of the worker that
+// read it. The kernel keeps a flow to one TUN queue, and so to one worker.
+const (
+	readerShift = 28
+	hashMask    = 1<<readerShift - 1
+	readerMask  = ^uint32(hashMask)
+)
+
+func flowOf(reader int, hash uint32) uint32 { return uint32(reader)<<readerShift | hash&hashMask }
+
+func readerOf(m *rc.Message) int { return int(m.Flow >> readerShift) }
+
+// pick returns the same number below n for every packet of a flow.
+func (p *packet) pick(n int) int { return int(p.message.Flow&0xffff) * n >> 16 }

@@ -1,0 +1,177 @@
+package forward
+
+import (
+	"slices"
+
+	"ipoibd/internal/frame"
+	"ipoibd/ipoib/internal/drop"
+	"ipoibd/rc"
+	"ipoibd/roce"
+)
+
+// copyBelow is the size under which a packet is copied out of the read buffer,
+// so that it does not tie up a full-size one until it is acknowledged.
+const copyBelow = 16 << 10
+
+// Worker moves packets. It allocates nothing per packet, and is not safe for concurrent use.
+type Worker struct {
+	exits   *exits
+	links   []*link
+	tallies []Tally // by link
+	conns   map[roce.QPN]*Conn
+	letters []letter // room for the mail that is being read
+
+	// From the TUN.
+	buffer *rc.Message
+	packet packet
+	flows  frame.Flows
+
+	// From the network.
+	reader  roce.Reader
+	arrival arrival
+	lent    held // what NextPacket last returned
+}
+
+func newWorker(x *exits, links int, flowKey uint64) *Worker {
+	w := &Worker{exits: x, tallies: make([]Tally, links), conns: map[roce.QPN]*Conn{}, flows: frame.Flows{Key: flowKey}}
+	w.buffer = x.pool.Get(rc.MaxMessage)
+	for i := range links {
+		// Workers count fragment IDs from places far apart, in 16 bits as in 32.
+		w.links = append(w.links, newLink(i, x, &w.tallies[i], uint32(flowKey>>32)+uint32(x.index)*0x10001000))
+	}
+	return w
+}
+
+// OnWake sets what is called, from any goroutine, when w is left mail and so
+// becomes pending. Set it before a second goroutine uses the plane.
+func (w *Worker) OnWake(wake func()) { w.exits.mail.own.wake = wake }
+
+// Wake calls that function. Any goroutine may.
+func (w *Worker) Wake() { w.exits.mail.own.wake() }
+
+// Buffer returns where to read the next packet from a TUN.
+func (w *Worker) Buffer() []byte { return w.buffer.Data[frame.HeaderLen:] }
+
+// Send takes the IP packet in the first n bytes of [Worker.Buffer].
+func (w *Worker) Send(now roce.Time, link, n int) {
+	w.readMail(now)
+	l, p, bytes := w.links[link], &w.packet, w.Buffer()[:n]
+	var err error
+	if p.ip, err = frame.ParseIP(bytes); err != nil {
+		l.drop(drop.BadPacket)
+		return
+	}
+	flow := flowOf(w.exits.index, w.flows.Hash(&p.ip, bytes))
+	if p.message = w.takeBuffer(frame.HeaderLen + p.ip.Len); p.message == nil {
+		l.drop(drop.OutputFull)
+		return
+	}
+	frame.AppendHeader(p.message.Data[:0], p.ip.Type)
+	p.message.Flow = flow
+	l.output(now, p)
+}
+
+// takeBuffer returns the first n bytes of the read buffer as a message of their own, or nil.
+func (w *Worker) takeBuffer(n int) *rc.Message {
+	if n < copyBelow {
+		return clone(w.exits.pool, w.buffer.Data[:n])
+	}
+	m, fresh := w.buffer, w.exits.pool.Get(rc.MaxMessage)
+	if fresh == nil {
+		return nil
+	}
+	w.buffer, m.Data = fresh, m.Data[:n]
+	return m
+}
+
+// NextPacket returns the next IP packet to write to a link's TUN. It is valid
+// until the next call, and the caller may change it.
+func (w *Worker) NextPacket() (link int, packet []byte, ok bool) {
+	if w.lent.message != nil {
+		w.lent.pool.Put(w.lent.message)
+	}
+	if w.lent, ok = w.exits.deliveries.Pop(); !ok {
+		return 0, nil, false
+	}
+	return w.lent.link, w.lent.message.Data[frame.HeaderLen:], true
+}
+
+// Advance reads the mail and runs the timers that are due.
+func (w *Worker) Advance(now roce.Time) {
+	x := w.exits
+	w.readMail(now)
+	for c, ok := x.egress.timers.Due(now); ok; c, ok = x.egress.timers.Due(now) {
+		c.advance(now)
+	}
+	x.unresolved.advance(now)
+	x.unconnected.advance(now)
+	x.mail.flush(x.pool, w.tallies)
+}
+
+// Deadline returns when Advance is next due.
+func (w *Worker) Deadline() roce.Time {
+	x := w.exits
+	return min(x.egress.timers.Deadline(), x.unresolved.deadline(), x.unconnected.deadline())
+}
+
+// Transmit fills b, and reports whether there is more to send once b is empty again.
+func (w *Worker) Transmit(now roce.Time, b *roce.Batch) (more bool) {
+	x := w.exits
+	w.readMail(now)
+	x.egress.transmit(now, b)
+	x.mail.flush(x.pool, w.tallies)
+	return x.egress.round.Len() > 0
+}
+
+// SetFull says whether the kernel has no room at a socket. Nothing is transmitted by one that is full.
+func (w *Worker) SetFull(s Socket, full bool) { w.exits.egress.setFull(s, full) }
+
+// Pending reports whether w has work without further input.
+func (w *Worker) Pending() bool {
+	x := w.exits
+	return x.mail.own.full.Load() || x.mail.unsent || x.deliveries.Len()+x.egress.round.Len() > 0
+}
+
+// CountDrop counts n packets of a link that the caller has dropped.
+func (w *Worker) CountDrop(link int, reason drop.Reason, n uint64) {
+	w.tallies[link].Drops[reason] += n
+}
+
+// Report returns w's part of the status.
+func (w *Worker) Report() Report {
+	r := Report{
+		Tallies: slices.Clone(w.tallies), Conns: make([]ConnReport, 0, len(w.conns)),
+		BufferBytes: w.exits.pool.InUse() + w.exits.side.InUse() - cap(w.buffer.Data),
+	}
+	for qpn, c := range w.conns {
+		r.Conns = append(r.Conns, ConnReport{qpn, c.qp.Status()})
+	}
+	return r
+}
+
+// readMail comes before any work that might depend on what the mail says.
+func (w *Worker) readMail(now roce.Time) {
+	if w.exits.mail.own.full.Load() {
+		w.openLetters(now)
+	}
+}
+
+func (w *Worker) openLetters(now roce.Time) {
+	x := w.exits
+	w.letters = x.mail.own.collect(w.letters, x.pool, w.tallies)
+	for i := range w.letters {
+		switch l := &w.letters[i]; l.kind {
+		case order:
+			l.order(now, w)
+		case handed:
+			l.conn.send(now, l.message)
+		case returned:
+			w.links[l.link].takeBack(l.conn, l.message)
+		case strayed:
+			l.arrival.packet.Payload = l.message.Data
+			w.receiveOwn(now, &l.arrival, nil)
+			x.pool.Put(l.message)
+		}
+	}
+	w.letters = emptied(w.letters)
+}

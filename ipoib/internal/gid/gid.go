@@ -1,0 +1,74 @@
+// Package gid is a link's view of the underlay: the local addresses that it
+// uses, and the sources that it lets in. A [View] never changes once it is made,
+// so the control plane and the workers share it.
+//
+// The package may import roce, cm and drop.
+package gid
+
+import (
+	"net/netip"
+	"slices"
+
+	"ipoibd/roce"
+)
+
+// Use is a kind of traffic. Each has source ports, and so sockets, of its own:
+// what one kind piles up in the kernel then cannot block another.
+type Use uint8
+
+// The kinds of traffic.
+const (
+	Connection Use = iota // RC
+	Signal                // CM, ARP and ND, to a host that answers
+	Datagram              // IP by UD, and questions to all
+	Silent                // anything to a host that does not answer
+	uses
+)
+
+// Entry is one row of the GID table: an underlay address on a device.
+type Entry struct {
+	Index roce.GIDIndex
+	// Address is the address with the length of its subnet.
+	Address netip.Prefix
+	Device  string
+	VLAN    uint16
+	MTU     int
+	// Ports has at least one source port for each use.
+	Ports [uses][]uint16
+	// Port is the destination port.
+	Port uint16
+}
+
+// GID returns the entry's address.
+func (e *Entry) GID() roce.GID { return roce.GIDOf(e.Address.Addr()) }
+
+// PathMTU returns the largest that the device carries, or 0 if it carries none.
+func (e *Entry) PathMTU() roce.PathMTU { return roce.PathMTUFor(e.MTU) }
+
+// Header returns the outer header of packets from the nth source port of a use.
+func (e *Entry) Header(use Use, n int, to roce.GID) roce.Path {
+	ports := e.Ports[use]
+	return roce.Path{Index: e.Index, Src: e.GID(), Dst: to, SrcPort: ports[n%len(ports)], DstPort: e.Port}
+}
+
+// SameSockets reports whether connections that use e can go on with o.
+func (e *Entry) SameSockets(o *Entry) bool {
+	return e.Index == o.Index && e.GID() == o.GID() && e.Device == o.Device &&
+		slices.EqualFunc(e.Ports[:], o.Ports[:], slices.Equal)
+}
+
+// Equal reports whether nothing differs.
+func (e *Entry) Equal(o *Entry) bool {
+	return e.SameSockets(o) && e.Address == o.Address && e.VLAN == o.VLAN && e.MTU == o.MTU
+}
+
+// rank orders a link's entries by preference, the same way on every host.
+func (e *Entry) rank() int {
+	switch a := e.Address.Addr(); {
+	case a.IsLinkLocalUnicast():
+		return 2
+	case a.Is6():
+		return 1
+	}
+	return 0
+}

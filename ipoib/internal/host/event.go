@@ -1,0 +1,112 @@
+package host
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"ipoibd/cm"
+	"ipoibd/ipoib/internal/fifo"
+	"ipoibd/roce"
+)
+
+// Why this package ends a connection.
+var (
+	errIdle          = errors.New("idle for 10 minutes")
+	errSilent        = errors.New("peer is silent")
+	errRestarted     = errors.New("peer restarted")
+	errSuperseded    = errors.New("stalled, and the peer has opened a newer connection")
+	errOtherPath     = errors.New("the peer is reached by another path")
+	errNotAllowed    = errors.New("peer is no longer allowed")
+	errUnderlayGone  = errors.New("underlay address has gone")
+	errInterfaceMTU  = errors.New("interface MTU changed")
+	errInterfaceDown = errors.New("interface is down")
+	errIgnoresUD     = errors.New("peer rejects connections and ignores datagrams: its interface may be down")
+)
+
+// EventKind says what an [Event] reports.
+type EventKind uint8
+
+// The kinds that call for an action.
+const (
+	// SendMAD wants MAD sent to To.
+	SendMAD EventKind = iota
+	// Greet wants an Inverse ARP request sent to To, padded to PathMTU if that is not 0.
+	Greet
+	// GreetGroups wants one sent to the multicast groups.
+	GreetGroups
+	// Solicit is Greet for a host that speaks only ARP or ND: ask it about IP.
+	Solicit
+	// Locate says that whoever has IP may have a new link address.
+	Locate
+	// Open asks for Conn's queue pair, and Close for its end. The route that
+	// stops using a connection comes before its Close.
+	Open
+	Close
+	// Reroute gives Host's packets a new Route, or another try at the same.
+	Reroute
+	// Gone says that Host no longer exists. If it has an Heir, it proved to be that host.
+	Gone
+)
+
+// The kinds that are only news. Each concerns the path Key.
+const (
+	PathUp EventKind = Gone + 1 + iota
+	PathDown
+	PathResized
+	// PathChanged is any other change of a path, as Detail says.
+	PathChanged
+	Connected
+	Disconnected
+	ConnectFailed
+	Refused
+)
+
+// Event is something that the table's owner must act on or may log. Fields that
+// do not apply to its kind are zero.
+type Event struct {
+	Kind       EventKind
+	Host, Heir ID
+	Key        cm.Peer
+	To         Target
+	Conn       *Conn
+	Route      Route
+	IP         netip.Addr
+	MAD        []byte
+	MTU        int
+	PathMTU    roce.PathMTU
+	Cause      error
+	Detail     string
+}
+
+// Target is where a datagram goes.
+type Target struct {
+	Header roce.Path
+	QPN    roce.QPN
+	// Silent says that nobody has answered there of late.
+	Silent bool
+}
+
+// Route says where a host's packets go: by Conns if there are any, else as
+// datagrams if there is a DatagramMTU. Otherwise they wait.
+type Route struct {
+	Conns []*Conn
+	// Dial asks to hear of packets that find no connection: see [Table.Want].
+	Dial        bool
+	Datagrams   Target
+	DatagramMTU int
+	// Doubted is when the host last gave reason to check that it still has its addresses.
+	Doubted roce.Time
+}
+
+func (r *Route) equal(o *Route) bool {
+	return slices.Equal(r.Conns, o.Conns) && r.Dial == o.Dial && r.Datagrams == o.Datagrams &&
+		r.DatagramMTU == o.DatagramMTU && r.Doubted == o.Doubted
+}
+
+// outbox is where the hosts of a table leave their results.
+type outbox struct {
+	events fifo.Queue[Event]
+	// audienceStale says that broadcasts may have to go elsewhere.
+	audienceStale bool
+}

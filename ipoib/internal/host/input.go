@@ -1,0 +1,149 @@
+package host
+
+import (
+	"net/netip"
+	"time"
+
+	"ipoibd/cm"
+	"ipoibd/internal/frame"
+	"ipoibd/internal/qpn"
+	"ipoibd/ipoib/internal/gid"
+	"ipoibd/roce"
+)
+
+// What a table is told of the network, and of the packets that workers handle.
+
+// Hear notes a datagram from a path that is let in, and reports false if the
+// table is full. A source QPN of 0 says nothing of the host.
+func (t *Table) Hear(now roce.Time, from cm.Peer, source roce.QPN) bool {
+	h, p := t.roster.admit(now, t.view, from)
+	if h == nil {
+		return false
+	}
+	if source != 0 && h.qpn != 0 && source != h.qpn {
+		h.doubted = now // it may have restarted with another (RFC 4391, section 9.4)
+	}
+	p.Hear(now)
+	t.settle(now)
+	return true
+}
+
+// Connected reports whether anything is held for a path, closing connections included.
+func (t *Table) Connected(key cm.Peer) bool { return len(t.engine.Status(key).Connections) > 0 }
+
+// ReceiveMAD takes a datagram for QP1 from a path that was just heard. An error is one of cm's.
+func (t *Table) ReceiveMAD(now roce.Time, from cm.Peer, mad []byte) error {
+	h, p := t.roster.find(from)
+	acceptable := p.MTU()
+	if h.linux {
+		// Linux cannot step down, so holding it to less would stop its small packets too.
+		acceptable = p.LinkMTU()
+	}
+	err := t.engine.Receive(now, from, acceptable, mad)
+	if !t.up {
+		// The engine must hear the answers to its DREQs, but may keep nothing new.
+		t.engine.Disconnect(now, from, errInterfaceDown)
+	}
+	t.settle(now)
+	return err
+}
+
+// Statement is what an ARP or ND frame says of its sender. Any part may be zero.
+type Statement struct {
+	Addr     frame.LinkAddr
+	Overlay  netip.Addr
+	Greeting frame.Greeting
+	// Answer says that the frame answers a question, of Answered bytes if it greets.
+	Answer   bool
+	Answered int
+}
+
+// Speaker is the host that made a [Statement].
+type Speaker struct {
+	Host ID
+	Addr frame.LinkAddr
+	// To is where a reply goes.
+	To Target
+}
+
+// ReceiveStatement takes a frame from a known path. It reports false if the
+// frame is not to be believed.
+func (t *Table) ReceiveStatement(now roce.Time, from cm.Peer, s *Statement) (Speaker, bool) {
+	h, p := t.roster.find(from)
+	defer t.settle(now)
+	if s.Addr != (frame.LinkAddr{}) {
+		if s.Addr.GID != from.Remote || !qpn.IsUnicast(s.Addr.QPN) {
+			return Speaker{}, false
+		}
+		h = t.roster.identify(now, h, p, s.Addr)
+	}
+	if ip := s.Overlay; ip.IsValid() && !ip.IsUnspecified() && !ip.IsMulticast() {
+		h.noteOverlay(ip)
+	}
+	if s.Greeting != (frame.Greeting{}) {
+		h = t.roster.greeted(now, h, p, s.Greeting)
+	}
+	if s.Answer {
+		h.answered(now, p, s.Answered)
+	}
+	return Speaker{Host: h.id, Addr: h.addr(p), To: target(p, gid.Signal, h.qpn)}, true
+}
+
+// Want says that packets for a host have found no connection.
+func (t *Table) Want(now roce.Time, id ID) {
+	if h := t.roster.byID[id]; h != nil {
+		t.roster.touch(h)
+		h.dial(now)
+		t.settle(now)
+	}
+}
+
+// Survey says that a host is sent datagrams too large for ordinary Ethernet.
+// An ID of 0 stands for all hosts.
+func (t *Table) Survey(now roce.Time, id ID) {
+	hosts := t.roster.list
+	if id != 0 {
+		hosts = []*host{t.roster.byID[id]}
+	}
+	for _, h := range hosts {
+		if h != nil && h.active != nil {
+			t.roster.touch(h)
+			h.readGauges(h.active)
+			h.active.Survey(now)
+		}
+	}
+	t.settle(now)
+}
+
+// Confirm says that data has arrived on a connection, which stands in for its RTU.
+func (t *Table) Confirm(now roce.Time, c *Conn) {
+	t.engine.Confirm(now, c.LocalQPN)
+	t.settle(now)
+}
+
+// Stalled says that a connection has made no progress for so long.
+func (t *Table) Stalled(now roce.Time, c *Conn, stalled time.Duration) {
+	h, p := t.roster.find(c.Key)
+	h.stalled(now, p, c, stalled)
+	t.settle(now)
+}
+
+// Failed says that a connection's queue pair has died.
+func (t *Table) Failed(now roce.Time, c *Conn, cause error) {
+	h, p := t.roster.find(c.Key)
+	h.readGauges(p)
+	h.doubt(now, t.view, p)
+	p.Suspect(now, c.PathMTU)
+	t.engine.Fail(now, c.LocalQPN, cause)
+	t.settle(now)
+}
+
+// Orphan says that a path sends to a queue pair that does not exist. A foreign
+// host may still hold a connection from before we restarted, and has to be
+// told. An ipoibd learns it from our greeting.
+func (t *Table) Orphan(now roce.Time, from cm.Peer, local roce.QPN) {
+	if h, _ := t.roster.admit(now, t.view, from); h != nil && !h.greets() {
+		t.engine.Disown(now, from, local)
+	}
+	t.settle(now)
+}

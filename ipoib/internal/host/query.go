@@ -1,0 +1,129 @@
+package host
+
+import (
+	"iter"
+
+	"ipoibd/cm"
+	"ipoibd/internal/frame"
+	"ipoibd/ipoib/internal/gid"
+	"ipoibd/ipoib/internal/path"
+	"ipoibd/roce"
+)
+
+// What can be asked of a table.
+
+// Conn returns the connection with this local QPN, or nil.
+func (t *Table) Conn(local roce.QPN) *Conn { return t.conns[local] }
+
+// Locate returns a host's link address, and where to send it a signal.
+func (t *Table) Locate(id ID) (Speaker, bool) {
+	h := t.roster.byID[id]
+	if h == nil {
+		return Speaker{}, false
+	}
+	return Speaker{Host: id, Addr: h.addr(h.active), To: target(h.active, gid.Signal, h.qpn)}, true
+}
+
+// ReadsLists reports whether a host has offered to read a list of addresses after a greeting.
+func (t *Table) ReadsLists(id ID) bool {
+	h := t.roster.byID[id]
+	return h != nil && h.lists
+}
+
+// Paths returns how many paths there are.
+func (t *Table) Paths() int { return len(t.roster.byKey) }
+
+// Counters returns the engine's totals.
+func (t *Table) Counters() cm.Counters { return t.engine.Counters() }
+
+// AudienceStale reports whether [Table.Audiences] may have changed since it was last called.
+func (t *Table) AudienceStale() bool { return t.out.audienceStale }
+
+// Audiences returns where broadcasts go. IP packets reach each host once. Signals
+// reach each of its addresses, since one of them may be about to fail.
+func (t *Table) Audiences() (packets, signals *gid.Audience) {
+	t.out.audienceStale = false
+	var active, distinct []*path.Path
+	mtu := roce.MaxPathMTU
+	for _, h := range t.roster.list {
+		grouped := false
+		for _, p := range h.paths {
+			if p.State() != path.Down {
+				mtu = min(mtu, p.MTU())
+			}
+			byGroup := t.view.ReachesByGroup(p.Local(), p.Key().Remote)
+			grouped = grouped || byGroup && p.State() >= h.active.State()
+			if !byGroup && p == h.bestPathTo(p.Key().Remote) {
+				distinct = append(distinct, p)
+			}
+		}
+		if h.active != nil && !grouped {
+			active = append(active, h.active)
+		}
+	}
+	return audience(t.view, active, mtu), audience(t.view, distinct, mtu)
+}
+
+func audience(view *gid.View, paths []*path.Path, mtu roce.PathMTU) *gid.Audience {
+	a := &gid.Audience{PathMTU: mtu}
+	for _, e := range view.Entries() {
+		part := gid.Listeners{From: e}
+		if group, ok := view.Group(e); ok {
+			part.Live = append(part.Live, group)
+		}
+		for _, p := range paths {
+			switch {
+			case p.Key().Index != e.Index:
+			case p.State() == path.Live:
+				part.Live = append(part.Live, p.Key().Remote)
+			default:
+				part.Silent = append(part.Silent, p.Key().Remote)
+			}
+		}
+		if len(part.Live)+len(part.Silent) > 0 {
+			a.Parts, a.PathMTU = append(a.Parts, part), min(a.PathMTU, e.PathMTU())
+		}
+	}
+	return a
+}
+
+// PathStatus describes one path and its host.
+type PathStatus struct {
+	cm.PeerStatus
+	Key cm.Peer
+	// Addr has no QPN until the host has told it.
+	Addr      frame.LinkAddr
+	Heard     roce.Time
+	EverHeard bool
+	Refused   bool
+	// HostMTU is the IP MTU of the host's interface, or 0 if it has not told.
+	HostMTU, DatagramMTU int
+	PathMTU              roce.PathMTU
+	// Sending is the first of the connections that can send by the path, or nil.
+	Sending *Conn
+}
+
+// Status yields every path, in a repeatable order.
+func (t *Table) Status() iter.Seq[*PathStatus] {
+	return func(yield func(*PathStatus) bool) {
+		var s PathStatus
+		for _, h := range t.roster.list {
+			for _, p := range h.paths {
+				s = PathStatus{
+					PeerStatus: t.engine.Status(p.Key()), Key: p.Key(), Addr: h.addr(p), Refused: h.refused,
+					HostMTU: h.mtu, DatagramMTU: h.datagramMTU(p), PathMTU: p.MTU(),
+				}
+				s.Heard, s.EverHeard = p.Heard()
+				for c := range h.connsBy(p) {
+					s.Heard = max(s.Heard, c.Activity.Heard.Get())
+				}
+				if conns := h.sendingConns(p); len(conns) > 0 {
+					s.Sending = conns[0]
+				}
+				if !yield(&s) {
+					return
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,164 @@
+package ipoib
+
+import (
+	"net/netip"
+
+	"ipoibd/internal/frame"
+	"ipoibd/ipoib/internal/drop"
+	"ipoibd/ipoib/internal/forward"
+	"ipoibd/ipoib/internal/host"
+	"ipoibd/ipoib/internal/neigh"
+	"ipoibd/roce"
+)
+
+// take gives a worker's note to the part that it concerns. The note may have
+// waited, so whatever it names may have gone.
+func (l *link) take(now roce.Time, n *forward.Note) {
+	var c *host.Conn
+	if n.Conn != nil {
+		if c = l.hosts.Conn(n.Conn.QPN()); l.conns[c] != n.Conn {
+			if n.Kind == forward.Frame {
+				l.drops[drop.UnknownQP]++
+			}
+			return
+		}
+	}
+	switch n.Kind {
+	case forward.MAD:
+		l.takeMAD(now, n)
+	case forward.Frame:
+		if !l.running() {
+			l.drops[drop.InputDown]++
+		} else if c != nil || l.hear(now, n) {
+			l.takeFrame(now, n)
+		}
+	case forward.Heard:
+		l.hosts.Hear(now, n.From, n.QPN)
+	case forward.Orphan:
+		l.hosts.Orphan(now, n.From, n.QPN)
+	case forward.Resolve:
+		l.neighbors.Want(now, n.IP, n.Doubted)
+	case forward.Wanted:
+		if l.running() {
+			l.hosts.Want(now, host.ID(n.Host))
+		}
+	case forward.Survey:
+		l.hosts.Survey(now, host.ID(n.Host))
+	case forward.FirstData:
+		l.hosts.Confirm(now, c)
+	case forward.Stall:
+		l.hosts.Stalled(now, c, n.Stalled)
+	case forward.Failure:
+		l.hosts.Failed(now, c, n.Err)
+	}
+	l.relay(now)
+}
+
+// hear reports false if a datagram had to be dropped.
+func (l *link) hear(now roce.Time, n *forward.Note) bool {
+	source := n.QPN
+	if n.Kind == forward.MAD {
+		source = 0 // QP1 is everyone's
+	}
+	switch {
+	case !l.view.Carries(n.From):
+		l.drops[drop.NotAllowed]++
+	case !l.hosts.Hear(now, n.From, source):
+		l.drops[drop.TableFull]++
+	default:
+		return true
+	}
+	return false
+}
+
+func (l *link) takeMAD(now roce.Time, n *forward.Note) {
+	// An interface that is down is silent, once it has closed its connections.
+	if !l.up && !l.hosts.Connected(n.From) {
+		l.drops[drop.InputDown]++
+		return
+	}
+	if !l.hear(now, n) {
+		return
+	}
+	err := l.hosts.ReceiveMAD(now, n.From, n.Data)
+	if l.events.traceMAD(madReceived, n.From.Remote, n.Data, err); err != nil {
+		l.drops[drop.For(err, drop.BadMAD)]++
+	}
+}
+
+func (l *link) takeFrame(now roce.Time, n *forward.Note) {
+	kind, packet, _ := frame.Parse(n.Data) // the worker has checked it
+	if kind == frame.TypeARP {
+		l.takeARP(now, n, packet)
+	} else {
+		l.takeND(now, n, packet)
+	}
+}
+
+func (l *link) takeARP(now roce.Time, n *forward.Note, packet []byte) {
+	a, err := frame.ParseARP(packet)
+	s := host.Statement{Addr: a.SenderLink, Overlay: a.SenderIP, Answer: a.Op == frame.ARPReply || a.Op == frame.InARPReply}
+	switch {
+	case a.Op == frame.InARPRequest || a.Op == frame.InARPReply:
+		s.Greeting, s.Answered = a.Greeting, int(a.Answers)
+	case err != nil || a.Op != frame.ARPRequest && a.Op != frame.ARPReply:
+		l.drops[drop.BadFrame]++
+		return
+	}
+	if a.SenderLink == (frame.LinkAddr{}) { // only ND may leave it out
+		l.drops[drop.Spoofed]++
+		return
+	}
+	from, to, ok := l.believe(now, n, &s)
+	if !ok {
+		return
+	}
+	if reply := l.neighbors.ReceiveARP(now, &from, &a); reply != nil {
+		l.voice.say(to, reply)
+	}
+	if s.Greeting.Lists {
+		for ip := range frame.List(packet) {
+			l.neighbors.ReceiveList(now, &from, ip)
+		}
+	}
+	if a.Op == frame.InARPRequest {
+		l.voice.answerGreeting(to, &a, len(n.Data))
+	}
+}
+
+func (l *link) takeND(now roce.Time, n *forward.Note, packet []byte) {
+	m, err := frame.ParseND(packet)
+	if err != nil {
+		l.drops[drop.BadFrame]++
+		return
+	}
+	s := host.Statement{Addr: m.Link, Answer: m.Advertisement && m.Solicited}
+	if m.Advertisement {
+		s.Overlay = m.Target
+	} else if l.neighbors.Owns(m.Target) {
+		s.Overlay = m.Src
+	}
+	from, to, ok := l.believe(now, n, &s)
+	if !ok {
+		return
+	}
+	if n.Conn == nil {
+		to.QPN = n.QPN // it may have given no link address
+	}
+	if reply := l.neighbors.ReceiveND(now, &from, &m); reply != nil {
+		l.voice.say(to, reply)
+	}
+}
+
+// believe tells the hosts what a frame says of its sender. It returns who that
+// is and where a reply goes, or false if the frame had to be dropped.
+func (l *link) believe(now roce.Time, n *forward.Note, s *host.Statement) (neigh.Sender, host.Target, bool) {
+	if l.neighbors.Owns(s.Overlay) {
+		s.Overlay = netip.Addr{} // no use for asking it about
+	}
+	speaker, ok := l.hosts.ReceiveStatement(now, n.From, s)
+	if !ok {
+		l.drops[drop.Spoofed]++
+	}
+	return neigh.Sender{Host: neigh.HostID(speaker.Host), Addr: speaker.Addr, Self: l.voice.self(n.From.Local)}, speaker.To, ok
+}

@@ -1,0 +1,119 @@
+package ipoib
+
+import (
+	"time"
+
+	"ipoibd/cm"
+	"ipoibd/internal/frame"
+	"ipoibd/ipoib/internal/forward"
+	"ipoibd/ipoib/internal/host"
+	"ipoibd/ipoib/internal/neigh"
+	"ipoibd/rc"
+	"ipoibd/roce"
+)
+
+// Rebuilding the audience takes time for each path, and many hosts may come or go
+// at once. So above smallAudience paths, it rests for audienceRest for each.
+const (
+	smallAudience = 64
+	audienceRest  = 20 * time.Microsecond
+)
+
+// relay ends every operation on a link: it acts on what the parts have decided.
+func (l *link) relay(now roce.Time) {
+	if l.hosts.AudienceStale() && now >= l.nextAudience {
+		packets, signals := l.hosts.Audiences()
+		l.plane.SetAudience(l.index, packets)
+		l.neighbors.SetAudience(signals.Copies())
+		l.voice.audience = signals
+		if paths := l.hosts.Paths(); paths > smallAudience {
+			l.nextAudience = now.Add(time.Duration(paths) * audienceRest)
+		}
+	}
+	for e, ok := l.hosts.NextEvent(); ok; e, ok = l.hosts.NextEvent() {
+		l.relayHost(now, &e)
+	}
+	l.relayNeighbors()
+}
+
+func (l *link) relayHost(now roce.Time, e *host.Event) {
+	switch e.Kind {
+	case host.SendMAD:
+		l.events.traceMAD(madSent, e.Key.Remote, e.MAD, nil)
+		l.voice.sendMAD(e.To, e.MAD)
+	case host.Greet:
+		l.voice.greet(e.To, e.PathMTU, l.hosts.ReadsLists(e.Host))
+	case host.GreetGroups:
+		l.voice.greetGroupsSoon(now)
+	case host.Solicit:
+		l.voice.ask(e.To, e.IP, e.PathMTU)
+	case host.Locate:
+		l.voice.askAll(e.IP)
+	case host.Open:
+		l.conns[e.Conn] = l.plane.Open(l.index, l.connConfig(e.Conn))
+	case host.Close:
+		l.plane.Close(l.conns[e.Conn])
+		delete(l.conns, e.Conn)
+	case host.Reroute:
+		l.plane.SetRoute(l.index, forward.HostID(e.Host), l.routeOf(&e.Route))
+	case host.Gone:
+		l.neighbors.Reassign(neigh.HostID(e.Host), neigh.HostID(e.Heir))
+		l.relayNeighbors()
+		l.plane.RemoveHost(l.index, forward.HostID(e.Host))
+	default:
+		l.events.hostNews(e)
+	}
+}
+
+func (l *link) routeOf(r *host.Route) *forward.Route {
+	route := &forward.Route{Dial: r.Dial, Datagrams: forward.Target(r.Datagrams), DatagramMTU: r.DatagramMTU, Doubted: r.Doubted}
+	for _, c := range r.Conns {
+		route.Conns = append(route.Conns, l.conns[c])
+	}
+	return route
+}
+
+func (l *link) connConfig(c *host.Conn) *forward.ConnConfig {
+	// The window is the smaller of the two ends' buffers, so that both arrive at the same one.
+	window := min(l.device.Window, c.Window)
+	if window == 0 {
+		window = max(l.device.Window, c.Window)
+	}
+	return &forward.ConnConfig{MTU: c.MTU - frame.HeaderLen, Activity: &c.Activity, RC: rc.Config{
+		Path: c.Header, PKey: l.config.PKey, LocalQPN: c.LocalQPN, RemoteQPN: c.RemoteQPN,
+		SendPSN: c.SendPSN, ReceivePSN: c.ReceivePSN, PathMTU: c.PathMTU, MaxReceive: l.mtu + frame.HeaderLen,
+		AckTimeout: c.AckTimeout, Retries: c.Retries, RNRRetries: c.RNRRetries,
+		Selective: c.Extended, Interleave: c.Features.Has(cm.FeatureInterleave), NeverRNR: c.Linux || c.RNRRetries == 0, Window: window,
+	}}
+}
+
+func (l *link) relayNeighbors() {
+	for e, ok := l.neighbors.NextEvent(); ok; e, ok = l.neighbors.NextEvent() {
+		owner, known := l.hosts.Locate(host.ID(e.Host))
+		switch peer := owner.Addr.GID; e.Kind {
+		case neigh.Ask:
+			if known {
+				l.voice.ask(owner.To, e.IP, 0)
+			} else {
+				l.voice.askAll(e.IP)
+			}
+		case neigh.Announce:
+			l.voice.announce(e.IP, neigh.Announcement)
+		case neigh.Challenge:
+			l.voice.announce(e.IP, neigh.DuplicateCheck)
+		case neigh.Found:
+			l.plane.SetNeighbor(l.index, e.IP, forward.HostID(e.Host), e.Answered, e.Answered.Add(neigh.Fresh))
+			if e.Moved {
+				l.events.trace(peer, Event{Kind: neighborChanged, Address: e.IP, Detail: "found"})
+			}
+		case neigh.Unreachable:
+			l.plane.RemoveNeighbor(l.index, e.IP, true)
+			l.events.trace(peer, Event{Kind: neighborChanged, Address: e.IP, Detail: "nobody answers"})
+		case neigh.Forgotten:
+			l.plane.RemoveNeighbor(l.index, e.IP, false)
+			l.events.trace(peer, Event{Kind: neighborChanged, Address: e.IP, Detail: "forgotten"})
+		case neigh.Duplicate:
+			l.events.report(peer, Event{Kind: DuplicateAddress, Address: e.IP})
+		}
+	}
+}
