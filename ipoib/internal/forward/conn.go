@@ -8,9 +8,9 @@ import (
 	"ipoibd/cm"
 	"ipoibd/internal/frame"
 	"ipoibd/internal/qpn"
+	"ipoibd/internal/timer"
 	"ipoibd/ipoib/internal/drop"
 	"ipoibd/ipoib/internal/gauge"
-	"ipoibd/ipoib/internal/timer"
 	"ipoibd/rc"
 	"ipoibd/roce"
 )

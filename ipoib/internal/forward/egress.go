@@ -4,10 +4,10 @@ import (
 	"maps"
 	"sync/atomic"
 
+	"ipoibd/internal/timer"
 	"ipoibd/ipoib/internal/drop"
 	"ipoibd/ipoib/internal/fair"
 	"ipoibd/ipoib/internal/fifo"
-	"ipoibd/ipoib/internal/timer"
 	"ipoibd/rc"
 	"ipoibd/roce"
 )

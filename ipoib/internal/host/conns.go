@@ -6,10 +6,10 @@ import (
 	"time"
 
 	"ipoibd/cm"
+	"ipoibd/internal/timer"
 	"ipoibd/ipoib/internal/gauge"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/ipoib/internal/path"
-	"ipoibd/ipoib/internal/timer"
 	"ipoibd/roce"
 )
 

@@ -7,8 +7,8 @@ import (
 	"ipoibd/cm"
 	"ipoibd/internal/frame"
 	"ipoibd/internal/qpn"
+	"ipoibd/internal/timer"
 	"ipoibd/ipoib/internal/path"
-	"ipoibd/ipoib/internal/timer"
 	"ipoibd/roce"
 )
 

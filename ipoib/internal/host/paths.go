@@ -3,9 +3,9 @@ package host
 import (
 	"slices"
 
+	"ipoibd/internal/timer"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/ipoib/internal/path"
-	"ipoibd/ipoib/internal/timer"
 	"ipoibd/roce"
 )
 

@@ -5,9 +5,9 @@ import (
 
 	"ipoibd/cm"
 	"ipoibd/internal/frame"
+	"ipoibd/internal/timer"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/ipoib/internal/path"
-	"ipoibd/ipoib/internal/timer"
 	"ipoibd/roce"
 )
 

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"ipoibd/internal/frame"
-	"ipoibd/ipoib/internal/timer"
+	"ipoibd/internal/timer"
 	"ipoibd/roce"
 )
 

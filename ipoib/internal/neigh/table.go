@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"ipoibd/internal/limit"
-	"ipoibd/ipoib/internal/timer"
+	"ipoibd/internal/timer"
 	"ipoibd/roce"
 )
 

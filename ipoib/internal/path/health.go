@@ -3,7 +3,7 @@ package path
 import (
 	"time"
 
-	"ipoibd/ipoib/internal/timer"
+	"ipoibd/internal/timer"
 	"ipoibd/roce"
 )
 
