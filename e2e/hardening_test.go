@@ -160,8 +160,12 @@ func TestSourceNotLetInGetsNothing(t *testing.T) {
 	if n := replies.Packets(); n != 0 {
 		t.Errorf("the stranger got %d packets", n)
 	}
-	if status := a.Run(lab.Binary(t), "status", "--json"); strings.Contains(status, c.IPv4.String()) || strings.Contains(status, "198.18.") {
-		t.Errorf("the stranger left state: %s", status)
+	link := lab.StatusAs[ipoib.Status](onA).Interfaces[0]
+	if len(link.Refusals) == 0 || link.Refusals[0].Source != c.IPv4 {
+		t.Errorf("the refusals are %+v, want the stranger's", link.Refusals)
+	}
+	if link.Refusals = nil; strings.Contains(fmt.Sprint(link), c.IPv4.String()) || strings.Contains(fmt.Sprint(link), "198.18.") {
+		t.Errorf("the stranger left more state: %+v", link)
 	}
 
 	// The same packets are answered once their source is let in.

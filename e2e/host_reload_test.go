@@ -44,7 +44,7 @@ func TestReloadKeepsConnections(t *testing.T) {
 
 	next := fmt.Sprintf("peers: %s\nallow: %s/32\ndscp: 26", kept.IPv4, added.IPv4)
 	write(next, "203.0.113.129/25")
-	reload("configuration reloaded")
+	reload(fmt.Sprintf(`["dscp: 0 to 26", "ib0.addresses: +203.0.113.129/25 -203.0.113.1/25", "ib0.peers: -%s",`, removed.IPv4))
 	must(t, pingUntil(time.Now().Add(patience), added, a))
 	if err := removed.PingWithin(a.Overlay4, 100, 300*time.Millisecond); err == nil {
 		t.Error("a peer that was removed is still let in")
@@ -70,5 +70,24 @@ func TestReloadKeepsConnections(t *testing.T) {
 	}
 	if n := strings.Count(onA.Output(), "configuration reloaded"); n != 1 {
 		t.Errorf("%d reloads were logged, but the last was to turn such lines off", n)
+	}
+}
+
+func TestEmptiedPeerListLetsNobodyIn(t *testing.T) {
+	t.Parallel()
+	hosts := lab.NewSwitch(t, lab.Link{}).AddHosts(3)
+	a, listed, stranger := hosts[0], hosts[1], hosts[2]
+	file := filepath.Join(t.TempDir(), "ipoibd.yaml")
+	must(t, os.WriteFile(file, fmt.Appendf(nil, "bind: eth0\npeers: %s\n", listed.IPv4), 0o644))
+	onA := a.Daemon(append(a.Flags(), "--config", file)...)
+	must(t, os.WriteFile(file, []byte("bind: eth0\npeers:\n"), 0o644))
+	onA.Signal(syscall.SIGHUP)
+	onA.AwaitOutput("would let in the whole subnet", patience)
+
+	listed.Daemon(listed.Flags(a.IPv4)...)
+	stranger.Daemon(stranger.Flags(a.IPv4)...)
+	must(t, listed.Ping(a.Overlay4, 100))
+	if err := stranger.PingWithin(a.Overlay4, 100, 300*time.Millisecond); err == nil {
+		t.Error("a host that was never listed is let in")
 	}
 }

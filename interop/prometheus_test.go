@@ -139,7 +139,7 @@ func TestPrometheusScrapesLoadedDaemons(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, selector := range regexp.MustCompile(`(ipoibd|process)_\w+(\{.*?\})?`).FindAllString(string(rules), -1) {
+	for _, selector := range regexp.MustCompile(`(ipoibd|process)_\w+(\{[^%}]*\})?`).FindAllString(string(rules), -1) {
 		p.await("%s", selector)
 	}
 	for _, target := range []string{onA, onB} {

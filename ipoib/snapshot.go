@@ -79,6 +79,7 @@ func (v snapshot) ofInterface(tally *forward.Tally) InterfaceStatus {
 		Name: l.config.Name, LinkAddr: l.voice.self(roce.GID{}).String(), MTU: l.mtu, Mode: modeOf(!l.config.Datagram),
 		State: StateInit, PKey: ud.PKey, QKey: ud.QKey, QPN: ud.QPN,
 		GIDs: []roce.GIDIndex{}, Addresses: []netip.Prefix{}, Duplicates: []AddressStatus{},
+		UnresolvedNames: []UnresolvedName{}, Refusals: v.ofRefusals(&tally.Refusals),
 		Neighbors: v.ofNeighbors(), Peers: v.ofPeers(), Counters: countersOf(tally, l.hosts.Counters()),
 	}
 	for i, e := range l.view.Entries() {
@@ -95,6 +96,15 @@ func (v snapshot) ofInterface(tally *forward.Tally) InterfaceStatus {
 		}
 	}
 	return s
+}
+
+func (v snapshot) ofRefusals(all *drop.Refusals) []Refusal {
+	refusals := []Refusal{}
+	for _, r := range all.Recent(v.now) {
+		_, reason := r.Reason.Labels()
+		refusals = append(refusals, Refusal{Source: r.Source.Addr(), Reason: reason, Count: r.Count, AgeSeconds: max(v.now.Sub(r.Last), 0).Seconds()})
+	}
+	return refusals
 }
 
 func (v snapshot) ofNeighbors() []AddressStatus {
@@ -139,6 +149,10 @@ func (v snapshot) ofPeer(p *host.PathStatus) PeerStatus {
 		Up: p.EverHeard && silence < path.SilenceLimit, Mode: ModeConnected, MTU: l.mtu, PathMTU: p.PathMTU,
 		CrossingsWon: p.CrossingsWon, CrossingsLost: p.CrossingsLost, LastError: p.LastError,
 		Connections: []ConnectionStatus{},
+	}
+	s.Reachable = s.Up && v.now < p.ReachableUntil
+	if p.Dialled != 0 {
+		s.ConnectingSeconds = v.now.Sub(p.Dialled).Seconds()
 	}
 	if p.EverHeard {
 		s.SilentSeconds = new(silence.Seconds())

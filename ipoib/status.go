@@ -10,6 +10,10 @@ import (
 // Status is a snapshot of a [Device]. It feeds both the status command and the
 // metrics. No list in it is nil.
 type Status struct {
+	// Version and Port are the daemon's, which fills them in.
+	Version string `json:"version"`
+	Port    uint16 `json:"port"`
+
 	Interfaces []InterfaceStatus `json:"interfaces"`
 	GIDs       []GIDStatus       `json:"gids"`
 	Workers    int               `json:"workers"`
@@ -72,8 +76,28 @@ type InterfaceStatus struct {
 	Duplicates []AddressStatus `json:"duplicate_addresses"`
 	Neighbors  []AddressStatus `json:"neighbors"`
 	// Peers has an entry for each pair of a local and a remote underlay address.
-	Peers    []PeerStatus `json:"peers"`
-	Counters Counters     `json:"counters"`
+	Peers []PeerStatus `json:"peers"`
+	// UnresolvedNames are the peers' names whose last look-up failed. The daemon fills them in.
+	UnresolvedNames []UnresolvedName `json:"unresolved_names"`
+	// Refusals has the latest few sources whose packets were turned away, newest first.
+	Refusals []Refusal `json:"refusals"`
+	Counters Counters  `json:"counters"`
+}
+
+// UnresolvedName is a peer's name, and why it could not be looked up.
+type UnresolvedName struct {
+	Name  string `json:"name"`
+	Error string `json:"error"`
+}
+
+// Refusal counts the packets from one source that were dropped for one reason.
+type Refusal struct {
+	Source netip.Addr `json:"source"`
+	// Reason is that of a [Drop].
+	Reason string `json:"reason"`
+	Count  uint64 `json:"count"`
+	// AgeSeconds is the time since the last of them.
+	AgeSeconds float64 `json:"age_seconds"`
 }
 
 // AddressStatus says which peer has an overlay address. Peer and LinkAddr are
@@ -97,7 +121,11 @@ type PeerStatus struct {
 	Up bool `json:"up"`
 	// SilentSeconds is the time since then. It is absent if it never was.
 	SilentSeconds *float64 `json:"silent_seconds,omitempty"`
-	Mode          Mode     `json:"mode"`
+	// Reachable says that it has answered us in the last 15 seconds, so that both directions work.
+	Reachable bool `json:"reachable"`
+	// ConnectingSeconds is how long it has been dialled without success, or 0.
+	ConnectingSeconds float64 `json:"connecting_seconds"`
+	Mode              Mode    `json:"mode"`
 	// MTU is the largest IP packet that it can be sent, as far as is known.
 	MTU           int          `json:"mtu"`
 	PathMTU       roce.PathMTU `json:"path_mtu"`

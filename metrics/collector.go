@@ -1,7 +1,9 @@
 package metrics
 
 import (
+	"net/netip"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -58,6 +60,7 @@ func (c collector) Collect(samples chan<- prometheus.Metric) {
 	s.put(lostLines, float64(logging.Lost()))
 	for i := range status.Interfaces {
 		s.link(&status.Interfaces[i])
+		s.addresses(&status.Interfaces[i], status.GIDs)
 	}
 }
 
@@ -66,6 +69,8 @@ var (
 	linkMTU    = newFamily("mtu_bytes", "IP MTU of the interface.", "device")
 	neighbors  = newFamily("neighbors", "Entries in the neighbour table.", "device")
 	duplicates = newFamily("duplicate_addresses", "Addresses of the interface that another host claims too.", "device")
+	address    = newFamily("underlay_address_info", "Always 1, with an address by which peers know the interface.", "device", "address")
+	unresolved = newFamily("unresolved_names", "Names of peers whose last look-up failed.", "device")
 	dropped    = newFamily("dropped_packets_total", "Packets dropped.", "device", "direction", "reason")
 )
 
@@ -85,6 +90,7 @@ func (s scrape) link(link *ipoib.InterfaceStatus) {
 	s.put(linkMTU, float64(link.MTU), device)
 	s.put(neighbors, float64(len(link.Neighbors)), device)
 	s.put(duplicates, float64(len(link.Duplicates)), device)
+	s.put(unresolved, float64(len(link.UnresolvedNames)), device)
 	for _, drop := range link.Counters.Drops {
 		s.put(dropped, float64(drop.Packets), device, drop.Direction, drop.Reason)
 	}
@@ -92,4 +98,15 @@ func (s scrape) link(link *ipoib.InterfaceStatus) {
 		s.put(c.family, float64(c.read(&link.Counters)), device)
 	}
 	s.cm(device, &link.Counters.CM)
+}
+
+// addresses lets a rule tell which scraped daemon is another one's peer.
+func (s scrape) addresses(link *ipoib.InterfaceStatus, gids []ipoib.GIDStatus) {
+	seen := map[netip.Addr]bool{} // two devices may have the same link-local address
+	for _, g := range gids {
+		if slices.Contains(link.GIDs, g.Index) && !seen[g.Address] {
+			seen[g.Address] = true
+			s.put(address, 1, deviceLabel(link), g.Address.String())
+		}
+	}
 }

@@ -17,6 +17,10 @@ var peerFamilies = []struct {
 }{
 	{"up", "1 if the peer was heard from in the last 15 seconds.",
 		func(p *peerSummary) float64 { return truth(p.best.Up) }},
+	{"reachable", "1 if the peer has answered in the last 15 seconds, so that both directions work.",
+		func(p *peerSummary) float64 { return truth(p.best.Reachable) }},
+	{"connecting_seconds", "How long the peer has been dialled without success; 0 if it is not.",
+		func(p *peerSummary) float64 { return p.best.ConnectingSeconds }},
 	{"listed", "1 if the configuration names the peer.",
 		func(p *peerSummary) float64 { return truth(p.listed) }},
 	{"connections", "Established connections to the peer.",
@@ -61,9 +65,9 @@ func (p *peerSummary) add(path *ipoib.PeerStatus) {
 	}
 }
 
-// liveliness ranks a path that is up over any other, and then one in use.
+// liveliness ranks a path that is reachable over any other, then one that is up, and then one in use.
 func liveliness(path *ipoib.PeerStatus) float64 {
-	return 2*truth(path.Up) + truth(len(path.Connections) > 0)
+	return 4*truth(path.Reachable) + 2*truth(path.Up) + truth(len(path.Connections) > 0)
 }
 
 // summarize has one entry for each peer. A status has one for each local

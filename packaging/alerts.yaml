@@ -1,19 +1,70 @@
-# Alert rules for Prometheus. The first expects the scrape job to be named ipoibd.
+# Alert rules for Prometheus. They expect the scrape job to be named ipoibd.
+#
+# One fault raises one alert, however many hosts see it. So a fault that both ends
+# of a path would report is one alert for the job, whose text says where.
+#
+# Every reason for a drop is in a rule, or is one of these.
+#   harmless, as flow control:   queue_delay queue_full too_big underlay_mtu out_of_sequence
+#   harmless, after a restart:   unknown_qp unknown_connection connection_closed
+#   harmless, from strangers:    not_allowed malformed
+#   harmless, for no such host:  unresolved hold_full
+#   harmless, as another fires:  no_connection underlay_unreachable interface_down link_down
 groups:
   - name: ipoibd
     rules:
+      # The addresses of the daemons that Prometheus scrapes, as their peers know them.
+      - record: ipoibd:scraped_peer
+        expr: label_replace(last_over_time(ipoibd_underlay_address_info[1d]), "peer", "$1", "address", "(.*)")
+
+      # Those for which IpoibdDown or IpoibdInterfaceNotActive speaks. A daemon that
+      # never answered is known only by its target's address.
+      - record: ipoibd:stopped_peer
+        expr: |
+          group by (job, peer) (
+            ipoibd:scraped_peer and on (job, instance) up{job="ipoibd"} == 0
+            or ipoibd:scraped_peer and on (job, instance, device) ipoibd_state_id != 4
+            or label_replace(up{job="ipoibd"} == 0, "peer", "$1", "instance", `\[?(.*?)\]?:[0-9]+`)
+          )
+
+      # The other listed peers that a daemon cannot reach: 1 if it still hears them, else 0.
+      # A peer that was merely discovered may leave when it likes.
+      - record: ipoibd:failing_peer
+        expr: |
+          ((ipoibd_peer_up == 0 or ipoibd_peer_up and ipoibd_peer_reachable == 0) and ipoibd_peer_listed == 1)
+          unless on (job, peer) ipoibd:stopped_peer
+          unless on (job, instance, device) ipoibd_state_id != 4
+
+      # Of those, the ones that are known to be running.
+      - record: ipoibd:broken_path
+        expr: |
+          ipoibd:failing_peer and on (job, peer) (
+            ipoibd:failing_peer == 1
+            or ipoibd_peer_reachable == 1
+            or ipoibd:scraped_peer and on (job, instance) ipoibd_underlay_address_info
+          )
+
+      - record: ipoibd:unconnected_peer
+        expr: ipoibd_peer_connecting_seconds > 30 and ipoibd_peer_reachable == 1
+
+      - record: ipoibd:lossy_device
+        expr: |
+          rate(ipoibd_retransmitted_packets_total[5m]) / rate(ipoibd_port_packets_transmitted_total[5m]) > 0.02
+          and rate(ipoibd_port_packets_transmitted_total[5m]) > 10
+
       - alert: IpoibdDown
         expr: up{job="ipoibd"} == 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "ipoibd on {{ $labels.instance }} does not answer. See its log."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#the-daemon-does-not-start
 
       - alert: IpoibdRestarting
         expr: changes(process_start_time_seconds[30m]) > 3 and on (job, instance) ipoibd_build_info
         labels: {severity: warning}
         annotations:
           summary: "ipoibd on {{ $labels.instance }} keeps restarting. See its log."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#the-daemon-does-not-start
 
       - alert: IpoibdInterfaceNotActive
         expr: ipoibd_state_id != 4
@@ -21,43 +72,115 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} is down or has no underlay address."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#the-interface-is-init-or-down
 
-      # A peer that was merely discovered may be silent for as long as it likes.
       - alert: IpoibdPeerDown
-        expr: ipoibd_peer_up == 0 and ipoibd_peer_listed == 1
+        expr: count by (job, peer) (ipoibd:failing_peer unless ipoibd:broken_path)
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.device }} on {{ $labels.instance }} does not hear from {{ $labels.peer }}."
+          summary: "{{ $labels.peer }} is silent, for {{ $value }} of the interfaces that list it."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-unreachable
 
-      - alert: IpoibdDuplicateAddress
-        expr: ipoibd_duplicate_addresses > 0
-        labels: {severity: critical}
-        annotations:
-          summary: "Another host claims an address of {{ $labels.device }} on {{ $labels.instance }}."
-
-      - alert: IpoibdPacketLoss
-        expr: |
-          rate(ipoibd_retransmitted_packets_total[5m]) / rate(ipoibd_port_packets_transmitted_total[5m]) > 0.02
-          and rate(ipoibd_port_packets_transmitted_total[5m]) > 10
+      - alert: IpoibdUnresolvedName
+        expr: count by (job) (ipoibd_unresolved_names > 0)
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.device }} on {{ $labels.instance }} resends {{ $value | humanizePercentage }} of its packets."
+          summary: >-
+            A peer's name does not resolve.
+            {{- range query (printf "topk(1, ipoibd_unresolved_names{job=%q} > 0)" $labels.job) }}
+            ipoibd status on {{ .Labels.instance }} says which.
+            {{- end }}
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-unreachable
 
+      - alert: IpoibdPathBroken
+        expr: count by (job) (ipoibd:broken_path)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Running hosts cannot reach each other.
+            {{- range query (printf "sort_desc(topk(5, ipoibd:broken_path{job=%q}))" $labels.job) }}
+            {{ .Labels.instance }} {{ if eq .Value 1.0 }}hears {{ .Labels.peer }}, but is not heard.{{ else }}does not hear {{ .Labels.peer }}.{{ end }}
+            {{- end }}
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-unreachable
+
+      - alert: IpoibdCannotConnect
+        expr: count by (job) (ipoibd:unconnected_peer)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Hosts answer, but do not connect.
+            {{- range query (printf "topk(5, ipoibd:unconnected_peer{job=%q})" $labels.job) }}
+            {{ .Labels.instance }} dials {{ .Labels.peer }}.
+            {{- end }}
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-reachable-but-ping-fails
+
+      # When VRRP moves an address, two hosts claim it for some seconds.
+      - alert: IpoibdDuplicateAddress
+        expr: count by (job) (ipoibd_duplicate_addresses > 0)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Two hosts claim one address.
+            {{- range query (printf "topk(5, ipoibd_duplicate_addresses{job=%q} > 0)" $labels.job) }}
+            See {{ .Labels.device }} on {{ .Labels.instance }}.
+            {{- end }}
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-reachable-but-ping-fails
+
+      - alert: IpoibdPacketLoss
+        expr: count by (job) (ipoibd:lossy_device)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The underlay loses packets.
+            {{- range query (printf "sort_desc(topk(5, ipoibd:lossy_device{job=%q}))" $labels.job) }}
+            {{ .Labels.device }} on {{ .Labels.instance }} resends {{ .Value | humanizePercentage }}.
+            {{- end }}
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#it-is-slow
+
+      # The next four keep quiet where a peer is failing, as they are then likely its cause.
       - alert: IpoibdCorruptPackets
-        expr: rate(ipoibd_rx_icrc_encapsulated_errors_total[5m]) > 0
+        expr: rate(ipoibd_rx_icrc_encapsulated_errors_total[5m]) > 0 unless on (job, instance, device) ipoibd:failing_peer
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} gets packets with a wrong ICRC. Look for NAT, masquerading or a faulty NIC."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#nat
 
       - alert: IpoibdKeyMismatch
-        expr: rate(ipoibd_dropped_packets_total{reason=~"pkey_violation|qkey_violation"}[5m]) > 0
+        expr: |
+          rate(ipoibd_dropped_packets_total{reason=~"pkey_violation|qkey_violation"}[5m]) > 0
+          unless on (job, instance, device) ipoibd:failing_peer
         for: 15m
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} refuses packets for {{ $labels.reason }}."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-unreachable
+
+      - alert: IpoibdBadPackets
+        expr: |
+          sum without (direction, reason) (rate(ipoibd_dropped_packets_total{reason=~"wrong_path|unexpected_opcode|invalid_request|bad_mad|bad_frame|gid_mismatch"}[5m])) > 0
+          unless on (job, instance, device) ipoibd:failing_peer
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A peer keeps sending {{ $labels.device }} on {{ $labels.instance }} packets that break the protocol."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#packets-are-dropped
+
+      - alert: IpoibdHostRefusesPackets
+        expr: |
+          rate(ipoibd_dropped_packets_total{reason=~"underlay_stalled|underlay_error|tun_write"}[5m]) > 0
+          unless on (job, instance, device) ipoibd:failing_peer
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The kernel on {{ $labels.instance }} does not take the packets of {{ $labels.device }}: {{ $labels.reason }}."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#packets-are-dropped
 
       - alert: IpoibdOverloaded
         expr: rate(ipoibd_dropped_packets_total{reason=~"socket_full|no_buffer|table_full|cm_limit"}[5m]) > 1
@@ -65,3 +188,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} drops packets for {{ $labels.reason }}."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#packets-are-dropped

@@ -19,6 +19,7 @@ tests:
           - exp_labels: {severity: critical, instance: "a:9791", job: ipoibd}
             exp_annotations:
               summary: "ipoibd on a:9791 does not answer. See its log."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#the-daemon-does-not-start
 
   - name: a crash loop, but no other program's
     interval: 1m
@@ -34,6 +35,7 @@ tests:
           - exp_labels: {severity: warning, instance: "a:9791", job: ipoibd}
             exp_annotations:
               summary: "ipoibd on a:9791 keeps restarting. See its log."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#the-daemon-does-not-start
 
   - name: a lost underlay, but not a flap
     interval: 1m
@@ -48,6 +50,7 @@ tests:
           - exp_labels: {severity: critical, instance: "a:9791", device: ib0}
             exp_annotations:
               summary: "ib0 on a:9791 is down or has no underlay address."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#the-interface-is-init-or-down
 
   - name: a silent listed peer, but not a discovered one
     interval: 1m
@@ -63,22 +66,24 @@ tests:
       - alertname: IpoibdPeerDown
         eval_time: 4m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: "a:9791", device: ib0, peer: 192.0.2.2}
+          - exp_labels: {severity: warning, peer: 192.0.2.2}
             exp_annotations:
-              summary: "ib0 on a:9791 does not hear from 192.0.2.2."
+              summary: "192.0.2.2 is silent, for 1 of the interfaces that list it."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-unreachable
 
-  - name: a duplicate address, at once
+  - name: a duplicate address that lasts, but not a VRRP failover
     interval: 1m
     input_series:
-      - {series: 'ipoibd_duplicate_addresses{instance="a:9791", device="ib0"}', values: 0 0 1}
+      - {series: 'ipoibd_duplicate_addresses{instance="a:9791", device="ib0"}', values: 0 1 0 0 1x5}
     alert_rule_test:
       - {alertname: IpoibdDuplicateAddress, eval_time: 1m, exp_alerts: []}
       - alertname: IpoibdDuplicateAddress
-        eval_time: 2m
+        eval_time: 7m
         exp_alerts:
-          - exp_labels: {severity: critical, instance: "a:9791", device: ib0}
+          - exp_labels: {severity: critical}
             exp_annotations:
-              summary: "Another host claims an address of ib0 on a:9791."
+              summary: "Two hosts claim one address. See ib0 on a:9791."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-reachable-but-ping-fails
 
   - name: heavy loss, but not light loss or an idle link
     interval: 1m
@@ -94,9 +99,10 @@ tests:
       - alertname: IpoibdPacketLoss
         eval_time: 15m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: "a:9791", device: ib0}
+          - exp_labels: {severity: warning}
             exp_annotations:
-              summary: "ib0 on a:9791 resends 5% of its packets."
+              summary: "The underlay loses packets. ib0 on a:9791 resends 5%."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#it-is-slow
 
   - name: steady corruption, but not one packet
     interval: 1m
@@ -111,6 +117,7 @@ tests:
           - exp_labels: {severity: warning, instance: "a:9791", device: ib0}
             exp_annotations:
               summary: "ib0 on a:9791 gets packets with a wrong ICRC. Look for NAT, masquerading or a faulty NIC."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#nat
 
   - name: a wrong key, but no other drop
     interval: 1m
@@ -126,6 +133,7 @@ tests:
           - exp_labels: {severity: info, instance: "a:9791", device: ib0, reason: pkey_violation}
             exp_annotations:
               summary: "ib0 on a:9791 refuses packets for pkey_violation."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-unreachable
 
   - name: a full socket, but not the drops that keep a queue short
     interval: 1m
@@ -141,3 +149,89 @@ tests:
           - exp_labels: {severity: warning, instance: "a:9791", device: ib0, reason: socket_full}
             exp_annotations:
               summary: "ib0 on a:9791 drops packets for socket_full."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#packets-are-dropped
+
+  - name: three dead hosts, known by an earlier scrape, by their target, and not at all
+    interval: 1m
+    input_series:
+      - {series: 'up{job="ipoibd", instance="c:9791"}', values: 1 0x10}
+      - {series: 'ipoibd_underlay_address_info{job="ipoibd", instance="c:9791", device="ib0", address="192.0.2.3"}', values: 1 stale}
+      - {series: 'up{job="ipoibd", instance="192.0.2.4:9791"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 0x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 0x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.5"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.5"}', values: 0x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.5"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.3"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.3"}', values: 0x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.3"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.4"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.4"}', values: 0x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.4"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.5"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.5"}', values: 0x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.5"}', values: 0x10}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 9m
+        exp_samples:
+          - {labels: '{alertname="IpoibdDown"}', value: 2}
+          - {labels: '{alertname="IpoibdPeerDown"}', value: 1}
+
+  - name: a firewall that drops what a sends to b
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_underlay_address_info{job="ipoibd", instance="a:9791", device="ib0", address="192.0.2.1"}', values: 1x10}
+      - {series: 'ipoibd_underlay_address_info{job="ipoibd", instance="b:9791", device="ib0", address="192.0.2.2"}', values: 1x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.1"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.1"}', values: 0x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="b:9791", device="ib0", peer="192.0.2.1"}', values: 0x10}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="IpoibdPathBroken"}', value: 1}
+    alert_rule_test:
+      - alertname: IpoibdPathBroken
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ipoibd}
+            exp_annotations:
+              summary: "Running hosts cannot reach each other. a:9791 hears 192.0.2.2, but is not heard. b:9791 does not hear 192.0.2.1."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-unreachable
+
+  - name: a peer that answers and never connects
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1x10}
+      - {series: 'ipoibd_peer_reachable{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1x10}
+      - {series: 'ipoibd_peer_connecting_seconds{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 0+60x10}
+    alert_rule_test:
+      - alertname: IpoibdCannotConnect
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ipoibd}
+            exp_annotations:
+              summary: "Hosts answer, but do not connect. a:9791 dials 192.0.2.2."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-reachable-but-ping-fails
+
+  - name: a stalled underlay, and a peer that breaks the protocol
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="underlay_stalled"}', values: 0+6x20}
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="bad_mad"}', values: 0+6x20}
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="bad_frame"}', values: 0+6x20}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="IpoibdBadPackets"}', value: 1}
+          - {labels: '{alertname="IpoibdHostRefusesPackets"}', value: 1}

@@ -37,7 +37,8 @@ place 644 lib/udev/rules.d/86-ipoibd.rules cat packaging/86-ipoibd.rules
 place 644 lib/sysusers.d/ipoibd.conf cat packaging/ipoibd.sysusers
 place 644 share/man/man8/ipoibd.8 prefixed packaging/ipoibd.8
 place 644 share/ipoibd/ipoibd.example.yaml cat packaging/ipoibd.example.yaml
-place 644 share/ipoibd/alerts.yaml cat packaging/alerts.yaml
+place 644 share/ipoibd/alerts.yaml prefixed packaging/alerts.yaml
+place 644 share/ipoibd/troubleshooting.md cat docs/troubleshooting.md
 place 644 share/ipoibd/dashboard.json cat packaging/dashboard.json
 place 644 share/bash-completion/completions/ipoibd bin/ipoibd completion bash
 place 644 share/zsh/site-functions/_ipoibd bin/ipoibd completion zsh

@@ -154,7 +154,12 @@ func TestDoctor(t *testing.T) {
 
 	// With no flags, it learns the peers from the daemon.
 	a.Daemon(append(a.Flags(b.IPv4), "--name", "ib5")...)
-	finish(t, a, command(t, "doctor")).prints(0, "192.0.2.1:4791 is held by the running daemon", "ib5 belongs")
+	finish(t, a, command(t, "doctor")).prints(exitFailure, "192.0.2.1:4791 is held by the running daemon", "ib5 belongs", "0 of 1 peers reachable")
+	b.Daemon(b.Flags(a.IPv4)...)
+	if err := a.Ping(b.Overlay4, 100); err != nil {
+		t.Fatal(err)
+	}
+	finish(t, a, command(t, "doctor")).prints(0, "1 of 1 peers reachable")
 	a.IP("route add %s dev ib5", b.IPv4)
 	finish(t, a, command(t, "doctor")).prints(0, "leads into ib5")
 }

@@ -26,6 +26,6 @@ func (demoCmd) Run(ctx context.Context) error {
 	return demo.Run(ctx, demo.Options{
 		Binary:     binary,
 		Out:        os.Stdout,
-		ShowStatus: func(s ipoib.Status) { fmt.Print(formatStatus(s, newPalette())) },
+		ShowStatus: func(s ipoib.Status) { fmt.Print(formatStatus(s, newPalette(), true)) },
 	})
 }

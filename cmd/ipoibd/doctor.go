@@ -2,9 +2,11 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/control"
@@ -20,7 +22,8 @@ type doctorCmd struct {
 func (*doctorCmd) Help() string {
 	return `Give it the daemon's flags, and run it as the daemon's user. Without flags it
 takes the running daemon's addresses and peers, or else looks at every device.
-It changes nothing, and exits 1 if a check fails.
+A running daemon is also asked about its peers. It changes nothing, and exits 1
+if a check fails.
 
 Examples:
   sudo ipoibd doctor
@@ -35,7 +38,7 @@ func (c *doctorCmd) Run(ctx context.Context) error {
 	}
 	subject := doctor.Subject{Config: cfg}
 	var running []config.Interface
-	daemons, _ := control.QueryAll(ctx) // there need not be one
+	daemons, unasked := control.QueryAll(ctx)
 	for _, d := range daemons {
 		for _, i := range d.Interfaces {
 			subject.Served = append(subject.Served, i.Name)
@@ -44,14 +47,18 @@ func (c *doctorCmd) Run(ctx context.Context) error {
 	}
 	if first := cfg.Interfaces[0]; len(running) > 0 && c.Config == "" && len(first.Bind)+len(first.Peers) == 0 {
 		subject.Config.Interfaces = running
+		if c.Port == nil && daemons[0].Port != 0 {
+			subject.Config.Port = daemons[0].Port
+		}
 	}
 	findings, err := doctor.Examine(ctx, subject)
 	if err != nil {
 		return err
 	}
 	for _, w := range cfg.Warnings {
-		findings = append(findings, doctor.Finding{Check: "config", Verdict: doctor.Warn, Detail: w})
+		findings = append(findings, doctor.Finding{Check: "config", Verdict: doctor.Warn, Detail: w, Fix: "correct the value, unless it is meant so"})
 	}
+	findings = append(findings, examineDaemons(ctx, daemons, unasked)...)
 	if c.JSON {
 		err = printJSON(findings)
 	} else {
@@ -61,6 +68,31 @@ func (c *doctorCmd) Run(ctx context.Context) error {
 		return errReported
 	}
 	return err
+}
+
+// examineDaemons watches the running daemons for a moment. There need not be any.
+func examineDaemons(ctx context.Context, daemons []ipoib.Status, unasked error) (findings []doctor.Finding) {
+	if errors.Is(unasked, control.ErrNoDaemon) {
+		return nil
+	}
+	if unasked != nil {
+		return []doctor.Finding{{Check: "daemon", Verdict: doctor.Warn, Detail: "its links were not examined", Fix: oneLine(unasked.Error())}}
+	}
+	const watch = 500 * time.Millisecond
+	time.Sleep(watch)
+	later, _ := control.QueryAll(ctx)
+	for n, d := range daemons {
+		var trends []doctor.Finding
+		if len(later) == len(daemons) {
+			trends, d = doctor.Trends(d, later[n]), later[n]
+		}
+		summary := doctor.Finding{Check: "daemon", Verdict: doctor.OK, Detail: summarize(d)}
+		if d.Version != buildVersion() {
+			summary.Verdict, summary.Fix = doctor.Warn, "this program is "+buildVersion()+"; restart the daemon to run the same"
+		}
+		findings = slices.Concat(findings, []doctor.Finding{summary}, doctor.Diagnose(d), trends)
+	}
+	return findings
 }
 
 // describe turns a running interface back into the settings that doctor reads.
@@ -86,7 +118,7 @@ func formatFindings(findings []doctor.Finding, p palette) string {
 	for _, f := range findings {
 		fmt.Fprintf(&b, "%s  %-12s  %s\n", p.paint(colors[f.Verdict], fmt.Sprintf("%-4s", f.Verdict)), f.Check, oneLine(f.Detail))
 		if f.Fix != "" {
-			fmt.Fprintf(&b, "%20s%s %s\n", "", p.paint(bold, "fix:"), f.Fix)
+			fmt.Fprintf(&b, "%20s%s %s\n", "", p.paint(bold, "fix:"), oneLine(f.Fix))
 		}
 	}
 	return b.String()

@@ -159,5 +159,19 @@ func receive(ctx context.Context, conn *net.UnixConn) (ipoib.Status, error) {
 	case r.Status == nil:
 		return ipoib.Status{}, errors.New(r.Error)
 	}
+	if r.Status.Port == 0 {
+		modernize(r.Status)
+	}
 	return *r.Status, nil
+}
+
+// modernize fills in what a daemon of the first release leaves out. An upgrade leaves one running.
+func modernize(s *ipoib.Status) {
+	for n := range s.Interfaces {
+		i := &s.Interfaces[n]
+		i.Refusals, i.UnresolvedNames = []ipoib.Refusal{}, []ipoib.UnresolvedName{}
+		for p := range i.Peers {
+			i.Peers[p].Reachable = i.Peers[p].Up // the best that it knows
+		}
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
 
@@ -51,6 +52,7 @@ type daemon struct {
 	journal  *journal
 	systemd  *sdnotify.Notifier
 	problems problems
+	reporter *reporter
 	busy     stopwatch // since the supervisor last waited; any goroutine may read it
 	changed  chan struct{}
 	closers  []io.Closer
@@ -87,7 +89,7 @@ func run(ctx context.Context, o Options, buffer int) error {
 }
 
 func newDaemon(o Options, buffer int) *daemon {
-	return &daemon{Options: o, buffer: buffer, granted: buffer, seed: rand.Uint64(), changed: make(chan struct{}, 1), systemd: sdnotify.New(o.Log)}
+	return &daemon{Options: o, reporter: &reporter{version: o.Version}, buffer: buffer, granted: buffer, seed: rand.Uint64(), changed: make(chan struct{}, 1), systemd: sdnotify.New(o.Log)}
 }
 
 func (d *daemon) start(ctx context.Context) (err error) {
@@ -138,7 +140,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 
 func (d *daemon) serve() error {
 	if m := d.Config.Metrics; m.Addr != "" {
-		server, err := metrics.Listen(m.Addr, metrics.Source{Status: d.plane.status, Health: d.health, Version: d.Version})
+		server, err := metrics.Listen(m.Addr, metrics.Source{Status: d.reporter.of(d.plane), Health: d.health, Version: d.Version})
 		switch {
 		case err == nil:
 			d.closers = append(d.closers, server)
@@ -148,7 +150,7 @@ func (d *daemon) serve() error {
 			d.Log.Warn("not serving metrics: choose another address with --metrics, or --metrics off", zap.Error(err))
 		}
 	}
-	server, err := control.Listen(d.plane.status)
+	server, err := control.Listen(d.reporter.of(d.plane))
 	if err != nil {
 		return err
 	}
@@ -211,6 +213,7 @@ func (d *daemon) supervise(ctx context.Context) error {
 // goes wrong is left in d.problems, unless it ends the daemon.
 func (d *daemon) refresh(restore bool) error {
 	d.problems.reset()
+	d.reporter.setNames(d.Config.Interfaces, d.names)
 	d.refreshUnderlay()
 	for link, i := range d.ifaces {
 		if err := d.refreshIface(link, i, restore); err != nil {
@@ -227,14 +230,23 @@ func (d *daemon) reload(ctx context.Context) {
 		return
 	}
 	applied, needRestart := d.Config.Reload(next)
+	changes := d.Config.Changes(applied)
 	d.Config = applied
 	d.Level.SetLevel(applied.LogLevel)
 	d.resolver.Follow(member.Names(applied.Interfaces))
 	d.awaitNames(ctx) // or a peer that now goes by a name would be dropped meanwhile
+	for _, w := range applied.Warnings {
+		d.Log.Warn(w)
+	}
+	for _, i := range applied.Interfaces {
+		if slices.Contains(needRestart, i.Name+".peers") {
+			d.Log.Warn("the list of peers is now empty, which would let in the whole subnet; keeping the old list until a restart", zap.String("interface", i.Name))
+		}
+	}
 	if len(needRestart) > 0 {
 		d.Log.Warn("some changes need a restart and were not applied", zap.Strings("keys", needRestart))
 	}
-	d.Log.Info("configuration reloaded")
+	d.Log.Info("configuration reloaded", zap.Strings("changed", changes))
 }
 
 // disconnect tells the peers that we are leaving, and gives them a moment to answer.

@@ -26,7 +26,7 @@ func (w *Worker) Receive(now roce.Time, t *roce.Train) {
 		err := w.reader.Next(&a.packet)
 		switch a.batched = w.reader.Batched(); {
 		case err != nil:
-			w.answerable(&a.header).drop(drop.For(err, drop.Malformed))
+			w.turnAway(now, &a.header, drop.For(err, drop.Malformed), w.admits(&a.header))
 		case a.packet.Opcode.IsUD():
 			w.receiveDatagram(now, a)
 		case last != nil && last.qpn == a.packet.DestQPN:
@@ -42,13 +42,14 @@ func (w *Worker) Receive(now roce.Time, t *roce.Train) {
 // receiveDatagram offers a datagram to each link. Strangers are turned away
 // here, so that they make no work for the control plane.
 func (w *Worker) receiveDatagram(now roce.Time, a *arrival) {
-	reason, taken := drop.UnknownQP, false
+	reason := drop.UnknownQP
 	for _, l := range w.links {
+		var taken bool
 		if reason, taken = l.offer(now, &w.reader, &a.packet, reason); taken {
 			return
 		}
 	}
-	w.refuse(a, reason)
+	w.refuse(now, a, reason)
 }
 
 // receiveOwn takes a packet whose QPN names w, and returns its connection if it
@@ -61,6 +62,7 @@ func (w *Worker) receiveOwn(now roce.Time, a *arrival, c *Conn) *Conn {
 	}
 	if c.extended && !a.batched {
 		c.link.drop(drop.ICRC)
+		c.link.tally.Refusals.Note(now, a.header.Src, drop.ICRC, true)
 		return c
 	}
 	c.link.tally.received(&a.packet)
@@ -73,13 +75,13 @@ func (w *Worker) receiveOwn(now roce.Time, a *arrival, c *Conn) *Conn {
 func (w *Worker) connFor(now roce.Time, a *arrival) *Conn {
 	switch c, h := w.conns[a.packet.DestQPN], &a.header; {
 	case c == nil:
-		if w.refuse(a, drop.UnknownQP); a.packet.AckReq {
+		if w.refuse(now, a, drop.UnknownQP); a.packet.AckReq {
 			for _, l := range w.links {
 				l.noteOrphan(now, h, &a.packet)
 			}
 		}
 	case h.Index != c.header.Index || h.Src != c.header.Dst || h.Dst != c.header.Src:
-		w.refuse(a, drop.WrongPath)
+		w.refuse(now, a, drop.WrongPath)
 	default:
 		return c
 	}
@@ -111,11 +113,24 @@ func (w *Worker) answerable(header *roce.Path) *link {
 }
 
 // refuse counts a well-formed packet that no link wants.
-func (w *Worker) refuse(a *arrival, reason drop.Reason) {
-	if !slices.ContainsFunc(w.links, func(l *link) bool { return l.View.Admits(a.header.Index, a.header.Src) }) {
+func (w *Worker) refuse(now roce.Time, a *arrival, reason drop.Reason) {
+	admitted := w.admits(&a.header)
+	if !admitted {
 		reason = drop.NotAllowed
 	}
-	l := w.answerable(&a.header)
-	l.tally.received(&a.packet)
+	w.turnAway(now, &a.header, reason, admitted).tally.received(&a.packet)
+}
+
+func (w *Worker) admits(header *roce.Path) bool {
+	return slices.ContainsFunc(w.links, func(l *link) bool { return l.View.Admits(header.Index, header.Src) })
+}
+
+// turnAway counts a drop with its source, and returns the link that it counts for.
+func (w *Worker) turnAway(now roce.Time, header *roce.Path, reason drop.Reason, admitted bool) *link {
+	l := w.answerable(header)
 	l.drop(reason)
+	if reason != drop.UnknownQP { // a few follow any restart, and would look like a fault
+		l.tally.Refusals.Note(now, header.Src, reason, admitted)
+	}
+	return l
 }

@@ -12,8 +12,9 @@ type Tally struct {
 	PacketsReceived, PacketsTransmitted uint64
 	BytesReceived, BytesTransmitted     uint64
 
-	RC    rc.Counters
-	Drops drop.Counts
+	RC       rc.Counters
+	Drops    drop.Counts
+	Refusals drop.Refusals
 }
 
 // Add adds o to t.
@@ -24,6 +25,7 @@ func (t *Tally) Add(o *Tally) {
 	t.BytesTransmitted += o.BytesTransmitted
 	t.RC.Add(&o.RC)
 	t.Drops.Add(&o.Drops)
+	t.Refusals.Add(&o.Refusals)
 }
 
 func (t *Tally) received(p *roce.Packet) {

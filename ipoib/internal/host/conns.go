@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"iter"
 	"slices"
 	"time"
@@ -47,6 +48,7 @@ func (c *Conn) sends() bool { return c.established && !c.ReceiveOnly }
 type dialling struct {
 	wanted roce.Time // when a packet last found no connection, or 0
 	since  roce.Time // when the first did, until that dial is done or found slow; else 0
+	began  roce.Time // likewise, but for as long as the engine dials in vain
 
 	// Linux rejects every REQ while its interface is down. Falling back to
 	// datagrams would not help then, and the kernel would keep their MTU for ten
@@ -111,13 +113,14 @@ func (h *host) dial(now roce.Time) {
 	if h.wanted = now; h.since == 0 && len(h.paths) > 1 {
 		h.since = now
 	}
+	h.began = cmp.Or(h.began, now)
 	h.engine.Connect(now, h.active.Key(), h.qpn, h.active.MTU())
 }
 
 // reconnect ends p's connections. Packets that wait will dial again.
 func (h *host) reconnect(now roce.Time, p *path.Path, cause error) {
 	h.engine.Disconnect(now, p.Key(), cause)
-	h.retry = true
+	h.retry, h.began = true, 0
 }
 
 func (h *host) open(now roce.Time, p *path.Path, agreed *cm.Conn) *Conn {
@@ -130,12 +133,13 @@ func (h *host) open(now roce.Time, p *path.Path, agreed *cm.Conn) *Conn {
 
 func (h *host) establish(now roce.Time, p *path.Path, c *Conn) {
 	c.established = true
+	p.Prove(now)
 	h.identifyBy(c)
 	h.refused, h.refusal = h.refused && c.ReceiveOnly, nil
 	h.emit(p, Event{Kind: Connected, Conn: c})
 	if c.sends() && (p == h.active || len(h.sendingConns(h.active)) == 0) {
 		h.activate(now, p)
-		h.since = 0
+		h.since, h.began = 0, 0
 	}
 }
 
@@ -210,7 +214,7 @@ func (h *host) advanceDialling(now roce.Time, view *gid.View) {
 		limit, cause = dialLimit, errSilent
 	}
 	if h.wanted != 0 && now.Sub(h.wanted) >= limit {
-		if h.wanted = 0; len(h.sendingConns(p)) == 0 {
+		if h.wanted, h.began = 0, 0; len(h.sendingConns(p)) == 0 {
 			h.engine.Disconnect(now, p.Key(), cause)
 		}
 	}

@@ -43,6 +43,9 @@ func (h *host) pathChanged(now roce.Time, p *path.Path, was path.State) {
 	switch {
 	case p.State() == path.Down:
 		h.doubted = now
+		if p == h.active {
+			h.began = 0
+		}
 		h.emit(p, Event{Kind: PathDown})
 		h.engine.Disconnect(now, p.Key(), errSilent)
 	case was == path.Down:

@@ -96,6 +96,10 @@ type PathStatus struct {
 	Heard     roce.Time
 	EverHeard bool
 	Refused   bool
+	// ReachableUntil is when its last answer stops counting.
+	ReachableUntil roce.Time
+	// Dialled is since when it has been dialled in vain, or 0.
+	Dialled roce.Time
 	// HostMTU is the IP MTU of the host's interface, or 0 if it has not told.
 	HostMTU, DatagramMTU int
 	PathMTU              roce.PathMTU
@@ -111,7 +115,7 @@ func (t *Table) Status() iter.Seq[*PathStatus] {
 			for _, p := range h.paths {
 				s = PathStatus{
 					PeerStatus: t.engine.Status(p.Key()), Key: p.Key(), Addr: h.addr(p), Refused: h.refused,
-					HostMTU: h.mtu, DatagramMTU: h.datagramMTU(p), PathMTU: p.MTU(),
+					HostMTU: h.mtu, DatagramMTU: h.datagramMTU(p), PathMTU: p.MTU(), ReachableUntil: p.ReachableUntil(),
 				}
 				s.Heard, s.EverHeard = p.Heard()
 				for c := range h.connsBy(p) {
@@ -119,6 +123,8 @@ func (t *Table) Status() iter.Seq[*PathStatus] {
 				}
 				if conns := h.sendingConns(p); len(conns) > 0 {
 					s.Sending = conns[0]
+				} else if p == h.active && !h.refused {
+					s.Dialled = h.began
 				}
 				if !yield(&s) {
 					return

@@ -14,6 +14,8 @@ import (
 //	Fading   under 15 s   every 5 s
 //	Down     longer       every 5 s
 //
+// A Live path is also asked when it has not answered for 8 s: see proof.
+//
 // An operator sees Fading as up. But the host has probably gone, and the kernel
 // will soon queue whatever is sent to it, so it is already treated as silent.
 type State uint8

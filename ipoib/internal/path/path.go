@@ -47,6 +47,7 @@ type Path struct {
 	remoteMTU roce.PathMTU // that of the far end's link, or 0 until it has told
 
 	health health
+	proof  proof
 	search search
 	events fifo.Queue[Event]
 }
@@ -96,6 +97,9 @@ func lower(size, bound roce.PathMTU) roce.PathMTU {
 // Hear notes that a packet came from the far end at the given time.
 func (p *Path) Hear(at roce.Time) {
 	if p.health.hear(at) {
+		if p.State() != Live {
+			p.proof.renew(at)
+		}
 		p.enter(Live)
 	}
 }
@@ -132,12 +136,25 @@ func (p *Path) Searching() bool { return p.search.step != idle }
 const AnySize = int(roce.MaxPathMTU)
 
 // Answered takes the far end's answer to a question of so many bytes.
-func (p *Path) Answered(now roce.Time, size int) { p.follow(p.search.answered(now, size)) }
+func (p *Path) Answered(now roce.Time, size int) {
+	p.Prove(now)
+	p.follow(p.search.answered(now, size))
+}
+
+// Prove notes that the far end has just shown that it hears us.
+func (p *Path) Prove(now roce.Time) { p.proof.answered(now) }
+
+// ReachableUntil returns when the latest evidence that both directions work expires.
+func (p *Path) ReachableUntil() roce.Time { return p.proof.expires }
 
 // Advance runs the timers that are due.
 func (p *Path) Advance(now roce.Time) {
 	p.enter(p.health.stateAt(now))
-	if due, again := p.health.questionDue(now); due && !p.Searching() {
+	due, again := p.health.questionDue(now)
+	if due || now >= p.proofDeadline() {
+		due, again = true, p.proof.ask(now) && p.State() == Live || again
+	}
+	if due && !p.Searching() {
 		kind := Ask
 		if again {
 			kind = AskAgain
@@ -150,7 +167,17 @@ func (p *Path) Advance(now roce.Time) {
 }
 
 // Deadline returns when Advance is next due.
-func (p *Path) Deadline() roce.Time { return min(p.health.deadline(), p.searchDeadline()) }
+func (p *Path) Deadline() roce.Time {
+	return min(p.health.deadline(), p.proofDeadline(), p.searchDeadline())
+}
+
+// proofDeadline leaves a silent path to its health, which asks anyway.
+func (p *Path) proofDeadline() roce.Time {
+	if p.State() != Live {
+		return roce.Never
+	}
+	return p.proof.nextQuestion()
+}
 
 func (p *Path) searchDeadline() roce.Time {
 	if p.Searching() || p.MTU() < p.LinkMTU() && p.State() != Down {

@@ -1,0 +1,282 @@
+//go:build interop
+
+package interop
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"ipoibd/internal/lab"
+)
+
+// A scene is two hosts whose link was healthy, until it was broken in one way.
+type scene struct {
+	sw       *lab.Switch
+	a, b     *lab.Host
+	onA, onB *lab.Daemon
+	healthy  map[string]float64 // the samples from before
+}
+
+// restartB starts b's daemon again with further flags.
+func (s *scene) restartB(flags ...string) {
+	s.onB.Stop()
+	s.onB = s.b.Daemon(append(s.b.Flags(s.a.IPv4), flags...)...)
+}
+
+// verdict is what doctor must say on one host, and status too unless it takes
+// watching. With no text, neither may complain.
+type verdict struct {
+	text    string
+	fails   bool
+	watched bool
+}
+
+func fails(text string) verdict { return verdict{text: text, fails: true} }
+func warns(text string) verdict { return verdict{text: text} }
+
+const silent = "silent: ipoibd is not running there"
+
+// The offsets, in bits from the UDP header, of a BTH's destination QPN and of a byte of payload.
+const destQPN, payloadByte = "@th,104,24", "@th,400,8"
+
+var faults = []struct {
+	name   string
+	induce func(*scene)
+	a, b   verdict
+	alert  string
+}{
+	{name: "none", induce: func(*scene) {}},
+	{
+		"b is stopped", func(s *scene) { s.onB.Stop() },
+		fails(silent), verdict{}, "IpoibdDown",
+	},
+	{
+		"b's interface is set down", func(s *scene) { s.b.IP("link set ib0 down") },
+		fails(silent), fails("the interface is down"), "IpoibdInterfaceNotActive",
+	},
+	{
+		"b loses its underlay address", func(s *scene) { s.b.IP("-4 address flush dev eth0") },
+		fails(silent), fails("no underlay address to send from"), "IpoibdInterfaceNotActive",
+	},
+	{
+		"a firewall drops what a sends", func(s *scene) { s.b.Drop(lab.RoCE) },
+		fails("heard, but not answering"), fails(silent), "IpoibdPathBroken",
+	},
+	{
+		"a firewall drops both directions", func(s *scene) { s.sw.Drop(lab.RoCE) },
+		fails(silent), fails(silent), "IpoibdPathBroken",
+	},
+	{
+		"the ports differ", func(s *scene) { s.restartB("--port", "4792") },
+		fails(silent), fails(silent), "IpoibdPathBroken",
+	},
+	{
+		"b does not list a", func(s *scene) { s.onB.Stop(); s.onB = s.b.Daemon(s.b.Flags(s.b.IPv4)...) },
+		fails(silent), warns("source 192.0.2.1: refused, as neither peers nor allow has that address"), "IpoibdPathBroken",
+	},
+	{
+		"the P_Keys differ", func(s *scene) { s.restartB("--pkey", "0x8001") },
+		fails("another P_Key"), fails("another P_Key"), "IpoibdPathBroken",
+	},
+	{
+		"the Q_Keys differ", func(s *scene) { s.restartB("--qkey", "0x1234") },
+		fails("another Q_Key"), fails("another Q_Key"), "IpoibdPathBroken",
+	},
+	{
+		"b is masqueraded", func(s *scene) {
+			s.b.IP("address add 10.0.0.2/24 dev eth0")
+			s.b.Run("nft", "table ip nat { chain out { type nat hook postrouting priority 100; ip saddr 10.0.0.2 snat to "+s.b.IPv4.String()+"; }; }")
+			s.restartB("--bind", "10.0.0.2")
+		},
+		fails("NAT or masquerading rewrites the packets"), fails("NAT is probably in between"), "IpoibdPathBroken",
+	},
+	{
+		"a listed name does not exist", func(s *scene) { s.restartB("--peer", "c.invalid") },
+		verdict{}, warns("c.invalid does not resolve"), "IpoibdUnresolvedName",
+	},
+	{
+		"multicast is not carried", func(s *scene) {
+			s.sw.Drop("ip daddr 224.0.0.0/4")
+			s.onA.Stop()
+			s.onB.Stop()
+			s.onA = s.a.Daemon(append(s.a.Flags(), "--bind", s.a.IPv4.String())...)
+			s.onB = s.b.Daemon(append(s.b.Flags(), "--bind", s.b.IPv4.String())...)
+		},
+		warns("there is no peer"), warns("there is no peer"), "",
+	},
+	{
+		"CM messages are dropped", func(s *scene) {
+			s.sw.Drop(lab.RoCE + " " + destQPN + " 1")
+			s.restartB()
+			_ = s.b.PingWithin(s.a.Overlay4, 100, 100*time.Millisecond)
+		},
+		verdict{}, fails("no connection comes about: no answer to REQ"), "IpoibdCannotConnect",
+	},
+	{
+		"b takes a's address", func(s *scene) { s.b.IP("address add %s/24 dev ib0", s.a.Overlay4) },
+		fails("has the address 198.51.100.1 too"), fails("has the address 198.51.100.1 too"), "IpoibdDuplicateAddress",
+	},
+	{
+		"a hop drops large frames", func(s *scene) {
+			s.sw.Drop(lab.RoCE + " udp length > 800")
+			s.a.Start("ping", "-q", "-i0.2", "-s5000", "-w120", s.b.Overlay4.String())
+		},
+		warns("the path MTU is 512"), warns("the path MTU is 512"), "",
+	},
+	{
+		"a's packets are lost", func(s *scene) {
+			s.b.Drop(lab.RoCE + " udp length > 800 " + lab.Every(10))
+			s.a.Start("ping", "-q", "-i0.05", "-s40000", "-w120", s.b.Overlay4.String())
+		},
+		verdict{text: "the underlay loses packets", watched: true}, verdict{}, "IpoibdPacketLoss",
+	},
+	{
+		"a few of a's packets are damaged", func(s *scene) {
+			s.sw.Filter(fmt.Sprintf("%s ip saddr %s udp length > 800 %s", lab.RoCE, s.a.IPv4, lab.Every(200)), payloadByte+" set 0xff udp checksum set 0")
+			s.a.Start("ping", "-q", "-i0.05", "-s10000", "-p00", "-w120", s.b.Overlay4.String())
+		},
+		verdict{}, warns("some packets arrive with a wrong ICRC"), "IpoibdCorruptPackets",
+	},
+}
+
+// Most faults take 15 s to show, so all are induced before any is examined.
+func TestEachFaultIsDiagnosed(t *testing.T) {
+	t.Parallel()
+	scenes := make([]*scene, len(faults))
+	for i, f := range faults {
+		sw := lab.NewSwitch(t, lab.Link{NoOffloads: true})
+		s := &scene{sw: sw, a: sw.AddHost(), b: sw.AddHost()}
+		s.onA, s.onB = lab.Connect(s.a, s.b)
+		if err := s.a.Ping(s.b.Overlay4, 100); err != nil {
+			t.Fatal(err)
+		}
+		s.healthy = s.scrape(t)
+		f.induce(s)
+		scenes[i] = s
+	}
+	time.Sleep(16 * time.Second)
+
+	var examining sync.WaitGroup
+	for i, f := range faults {
+		examining.Go(func() {
+			t.Run(f.name, func(t *testing.T) {
+				s := scenes[i]
+				began, before := time.Now(), s.scrape(t)
+				lab.Eventually(t, 20*time.Second, func() error { return f.a.check(s.onA) })
+				lab.Eventually(t, 20*time.Second, func() error { return f.b.check(s.onB) })
+				time.Sleep(6*time.Second - time.Since(began)) // a silent peer is asked every 5 s
+				wantAlert(t, f.alert, s.healthy, before, s.scrape(t), time.Since(began))
+			})
+		})
+	}
+	examining.Wait()
+}
+
+func TestEveryFindingInTheManualIsInduced(t *testing.T) {
+	manual, err := os.ReadFile("../docs/troubleshooting.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var induced string
+	for _, f := range faults {
+		induced += f.a.text + "\n" + f.b.text + "\n"
+	}
+	tables := regexp.MustCompile("(?s)\\| `doctor` says \\|(.*?)\n\n").FindAllSubmatch(manual, -1)
+	if len(tables) == 0 {
+		t.Fatal("found no table of findings")
+	}
+	for _, table := range tables {
+		for _, row := range regexp.MustCompile("(?m)^\\| `(.*?)`").FindAllSubmatch(table[1], -1) {
+			if !strings.Contains(induced, string(row[1])) {
+				t.Errorf("no fault makes doctor say %q", row[1])
+			}
+		}
+	}
+}
+
+// complaint matches a finding about the link. Those about the host's buffers and offloads are the lab's.
+var complaint = regexp.MustCompile(`(?m)^(fail|warn  link|warn  daemon)`)
+
+func (v verdict) check(d *lab.Daemon) error {
+	if !d.Running() {
+		return nil
+	}
+	for _, command := range []string{"doctor", "status"} {
+		out, err := d.Host.Try("/proc/"+strconv.Itoa(d.PID())+"/exe", command)
+		text := v.text
+		if command == "status" && v.watched {
+			text = ""
+		}
+		if !strings.Contains(out, text) || complaint.MatchString(out) != (text != "") || (err != nil) != (v.fails && command == "doctor") {
+			return fmt.Errorf("want %+v from %s on %s; got error %w and:\n%s", v, command, d.Host.Name, err, out)
+		}
+	}
+	return nil
+}
+
+// scrape returns the samples of both daemons, labelled as Prometheus would.
+func (s *scene) scrape(t *testing.T) map[string]float64 {
+	samples := map[string]float64{}
+	for name, d := range map[string]*lab.Daemon{"a": s.onA, "b": s.onB} {
+		target := fmt.Sprintf(`{job="ipoibd",instance="%s:9791"`, name)
+		if samples["up"+target+"}"] = 0; !d.Running() {
+			continue
+		}
+		samples["up"+target+"}"] = 1
+		response, err := d.Host.HTTP().Get("http://127.0.0.1:9791/metrics")
+		if err != nil {
+			t.Fatal(err)
+		}
+		page, _ := io.ReadAll(response.Body)
+		_ = response.Body.Close()
+		for _, m := range regexp.MustCompile(`(?m)^(ipoibd_\w+)\{(.*) (\S+)$`).FindAllStringSubmatch(string(page), -1) {
+			samples[m[1]+target+","+m[2]], _ = strconv.ParseFloat(m[3], 64)
+		}
+	}
+	return samples
+}
+
+// wantAlert has the real rules judge half an hour in which all goes on as it did between two scrapes.
+func wantAlert(t *testing.T, alert string, healthy, before, after map[string]float64, apart time.Duration) {
+	type series struct {
+		Series string `json:"series"`
+		Values string `json:"values"`
+	}
+	var inputs []series
+	for name, value := range after {
+		step := 0.0
+		if strings.Contains(name, "_total{") || strings.Contains(name, "connecting_seconds") {
+			step = max(value-before[name], 0) / apart.Minutes()
+		}
+		inputs = append(inputs, series{name, fmt.Sprintf("%f+%fx30", value, step)})
+	}
+	for name := range healthy {
+		if _, still := after[name]; !still {
+			inputs = append(inputs, series{name, fmt.Sprintf("%f stale", healthy[name])})
+		}
+	}
+	encoded, _ := json.Marshal(inputs)
+	rules, _ := filepath.Abs("../packaging/alerts.yaml")
+	firing := ""
+	if alert != "" {
+		firing = fmt.Sprintf(`{labels: '{alertname="%s"}', value: 1}`, alert)
+	}
+	file := filepath.Join(t.TempDir(), "test.yaml")
+	writeReadable(t, file, fmt.Sprintf(`
+rule_files: [%q]
+tests:
+  - interval: 1m
+    input_series: %s
+    promql_expr_test: [{expr: 'count by (alertname) (ALERTS)', eval_time: 30m, exp_samples: [%s]}]
+`, rules, encoded, firing))
+	lab.NewHost(t, "prometheus").Run("promtool", "test", "rules", file)
+}

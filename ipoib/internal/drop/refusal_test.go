@@ -1,0 +1,28 @@
+package drop
+
+import (
+	"slices"
+	"testing"
+
+	"ipoibd/roce"
+)
+
+func TestStrangersCannotHideAPeer(t *testing.T) {
+	var first, second Refusals
+	peer := roce.GID{0: 1}
+	first.Note(1, peer, PKey, true)
+	second.Note(2, peer, PKey, true)
+	second.Note(3, peer, QKey, true)
+	for n := range 1000 {
+		first.Note(roce.Time(10+n), roce.GID{14: byte(n >> 8), 15: byte(n)}, NotAllowed, false)
+	}
+	first.Add(&second)
+
+	got, want := first.Recent(2000), []Refusal{{peer, QKey, 1, 3}, {peer, PKey, 2, 2}}
+	if len(got) != 18 || got[0].Last != 1009 || got[15].Last != 994 || !slices.Equal(got[16:], want) {
+		t.Errorf("got %v, want the 16 latest strangers and then %v", got, want)
+	}
+	if left := first.Recent(roce.Time(1009).Add(refusalLifetime)); len(left) != 0 {
+		t.Errorf("%v outlive their time", left)
+	}
+}
