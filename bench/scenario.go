@@ -16,6 +16,7 @@ func scenarios() []scenario {
 		clusterScenarios(),
 		costScenarios(),
 		congestionScenarios(),
+		pathScenarios(),
 	)
 }
 

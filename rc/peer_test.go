@@ -64,6 +64,7 @@ func newPeer(t *testing.T, options ...func(*Config)) *peer {
 		o(&cfg)
 	}
 	p.pool, p.qp = cfg.Pool, New(p.now, cfg)
+	p.qp.requester.window.size = min(restartWindow, p.qp.requester.window.ceiling) // as after some use
 	t.Cleanup(func() {
 		for _, m := range p.qp.Close() {
 			p.pool.Put(m)

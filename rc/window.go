@@ -1,6 +1,7 @@
 package rc
 
 import (
+	"math"
 	"time"
 
 	"ipoibd/roce"
@@ -17,7 +18,16 @@ const (
 	// jitterPeriod is longer than a busy host keeps a process waiting.
 	jitterPeriod = 12 * time.Millisecond
 
-	initialWindow    = 80 << 10 // a whole message, with its headers
+	// Below fullShareRate that share would take long to send, so it shrinks with
+	// the root of the rate.
+	fullShareRate = 50 * Mbit
+
+	// Every message waits while a loss is repaired, so a start must not overflow
+	// a slow link. Where rounds are short, small steps cost little: the window
+	// takes doublingTime to double, or grows by an eighth in each round.
+	initialWindow    = 6 << 10
+	doublingTime     = 4 * time.Millisecond
+	restartWindow    = 80 << 10 // a whole message, with its headers
 	minWindowPackets = 2
 	// idleRestart is the silence after which the window is no longer trusted.
 	idleRestart = time.Second
@@ -76,7 +86,7 @@ func (c lossCount) worrying() bool { return c.lost > 2+c.packets/(2*heavyLoss) }
 func newWindow(now roce.Time, packet, span int) window {
 	w := window{packet: packet, ceiling: span * packet, usedAt: now}
 	w.floor = min(minWindowPackets*packet, w.ceiling)
-	w.size = min(initialWindow, w.ceiling)
+	w.size = min(max(initialWindow, w.floor), w.ceiling)
 	w.step = w.size
 	return w
 }
@@ -100,8 +110,8 @@ func (w *window) paceRate() Rate {
 
 // wake notes that there is data to send.
 func (w *window) wake(now roce.Time) {
-	if now.Sub(w.usedAt) >= idleRestart && w.size > initialWindow {
-		w.size, w.step, w.cautious = initialWindow, initialWindow, false
+	if now.Sub(w.usedAt) >= idleRestart && w.size > restartWindow {
+		w.size, w.step, w.cautious = restartWindow, restartWindow, false
 	}
 	w.usedAt = now
 }
@@ -162,13 +172,20 @@ func (w *window) adjust(now roce.Time, latest uint64) {
 	case room < 0:
 		w.size += min(w.room(steady, target), 0) / 2
 	case w.limited && !w.sample.worrying():
-		growth := min(w.step, w.size)
+		growth := min(w.step, w.mostGrowth())
 		if w.roundRTT-w.base.least > target/4 {
 			growth = min(growth, room/2)
 		}
 		w.size += growth
 		w.step = max(w.nextStep(growth), w.packet/2)
 	}
+}
+
+func (w *window) mostGrowth() int {
+	if w.size >= restartWindow {
+		return max(min(w.size, 3*w.roundDelivered*w.packet-w.size), 0) // only so far ahead of what has arrived
+	}
+	return int(float64(w.size) * min(max(float64(w.base.least)/float64(doublingTime), 1.0/8), 1))
 }
 
 func (w *window) lossy() bool { return w.roundLost > w.roundDelivered/lightLoss }
@@ -187,7 +204,8 @@ func (w *window) nextStep(growth int) int {
 
 // room returns how many more bytes may be queued, if a round trip takes rtt.
 func (w *window) room(rtt, target time.Duration) int {
-	return queueShare + int(float64(w.size)*float64(w.base.least+target-rtt)/float64(rtt))
+	share := queueShare * math.Sqrt(min(float64(rateOf(w.size, rtt))/float64(fullShareRate), 1))
+	return int(share + float64(w.size)*float64(w.base.least+target-rtt)/float64(rtt))
 }
 
 // cut answers congestive loss by giving up part of the bytes that are queued.
