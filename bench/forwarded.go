@@ -1,7 +1,6 @@
 package main
 
 import (
-	"fmt"
 	"net/netip"
 
 	"ipoibd/internal/lab"
@@ -30,15 +29,8 @@ func forwarded() scenario {
 
 // containerBehind gives h a container, to which another host has a route through n.
 func (t *trial) containerBehind(n *network, h, other *lab.Host) *lab.Host {
-	subnet := netip.MustParsePrefix(fmt.Sprintf("203.0.113.%d/30", 4*h.IPv4.As4()[3]))
-	gateway := subnet.Addr().Next()
-	c := lab.NewHost(t, "container of "+h.Name)
-	c.IPv4 = gateway.Next()
-	lab.Cable(h, "veth0", c, "eth0", lab.Link{})
-	h.IP("address add %s/30 dev veth0", gateway)
-	h.Sysctl("net.ipv4.ip_forward", "1")
-	c.IP("address add %s/30 dev eth0", c.IPv4)
-	c.IP("route add default via %s", gateway)
+	c := h.Container(lab.Link{})
+	subnet := netip.PrefixFrom(c.IPv4, 32)
 	other.IP("route add %s via %s", subnet, n.address(h))
 	if t.contender.name == wireguard {
 		allowThroughWireguard(t, other, h, subnet)

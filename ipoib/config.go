@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"ipoibd/cm"
 	"ipoibd/internal/frame"
 	"ipoibd/internal/qpn"
 	"ipoibd/ipoib/internal/gid"
@@ -44,6 +45,17 @@ type Config struct {
 	// Trace adds an [Event] with a Detail for each CM message, and for each
 	// change of a neighbour or a path.
 	Trace bool
+	// Offload lets peers send packets that have work left. The caller must then
+	// take them by [Worker.NextOffloaded].
+	Offload bool
+}
+
+func (c *Config) features() cm.Features {
+	features := cm.FeatureInterleave
+	if c.Offload {
+		features |= cm.FeatureOffload
+	}
+	return features
 }
 
 // clone returns a copy that shares nothing with c.
@@ -59,7 +71,7 @@ func (c *Config) clone() Config {
 
 // sameDevice reports whether c differs from o only in what [Device.Reconfigure] can change.
 func (c *Config) sameDevice(o *Config) bool {
-	return c.Port == o.Port && c.Connections == o.Connections && c.Workers == o.Workers &&
+	return c.Port == o.Port && c.Connections == o.Connections && c.Workers == o.Workers && c.Offload == o.Offload &&
 		slices.EqualFunc(c.Links, o.Links, func(a, b LinkConfig) bool {
 			return a.Name == b.Name && a.Datagram == b.Datagram && a.PKey == b.PKey && a.QKey == b.QKey && a.QPN == b.QPN
 		})

@@ -19,6 +19,7 @@ const (
 	DropUnderlayStalled = DropReason(drop.UnderlayStalled) // the underlay took nothing for too long
 	DropUnderlayError   = DropReason(drop.UnderlayError)   // a send failed in any other way
 	DropTooBig          = DropReason(drop.TooBig)          // a packet from the TUN was larger than the link can carry
+	DropBadPacket       = DropReason(drop.BadPacket)       // a packet from the TUN contradicted itself
 )
 
 // Counters count what one interface has done since the start. A packet that

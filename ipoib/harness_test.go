@@ -31,9 +31,10 @@ type host struct {
 	state             ipoib.Interface
 	underlay, overlay netip.Addr
 
-	discard bool
-	inbox   [][]byte
-	events  []ipoib.Event
+	discard  bool
+	inbox    [][]byte
+	lastWork ipoib.Offload
+	events   []ipoib.Event
 }
 
 func newSegment(t testing.TB) *segment {
@@ -114,9 +115,9 @@ func (h *host) turn() {
 		if w.Advance(s.now); w.NeedsControl() || h.Deadline() <= s.now {
 			h.Control(s.now)
 		}
-		for _, packet, ok := w.NextPacket(); ok; _, packet, ok = w.NextPacket() {
+		for _, packet, work, ok := w.NextOffloaded(); ok; _, packet, work, ok = w.NextOffloaded() {
 			if !h.discard {
-				h.inbox = append(h.inbox, bytes.Clone(packet))
+				h.inbox, h.lastWork = append(h.inbox, bytes.Clone(packet)), work
 			}
 		}
 		w.Transmit(s.now, s.batch)

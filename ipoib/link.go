@@ -49,7 +49,7 @@ func newLink(device Config, index int, instance uint32, seed uint64, plane *forw
 	}
 	l.hosts = host.NewTable(cm.Config{
 		QPN: c.UDQPN(), PKey: c.PKey, ReceiveMTU: l.mtu + frame.HeaderLen, Lanes: device.Connections, Workers: device.Workers,
-		Datagram: c.Datagram, QPNPrefix: uint8(index + 1), Instance: instance, Seed: seed, Features: cm.FeatureInterleave,
+		Datagram: c.Datagram, QPNPrefix: uint8(index + 1), Instance: instance, Seed: seed, Features: device.features(),
 	})
 	l.voice = voice{
 		link: index, plane: plane, neighbors: l.neighbors, instance: instance, mtu: l.mtu, connected: !c.Datagram,

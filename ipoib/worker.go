@@ -1,6 +1,7 @@
 package ipoib
 
 import (
+	"ipoibd/internal/offload"
 	"ipoibd/ipoib/internal/drop"
 	"ipoibd/ipoib/internal/forward"
 	"ipoibd/roce"
@@ -22,14 +23,35 @@ func (w *Worker) OnWake(wake func()) { w.core.OnWake(wake) }
 func (w *Worker) Buffer() []byte { return w.core.Buffer() }
 
 // Send takes the IP packet in the first n bytes of [Worker.Buffer].
-func (w *Worker) Send(now roce.Time, link, n int) { w.core.Send(now, link, n) }
+func (w *Worker) Send(now roce.Time, link, n int) { w.SendOffloaded(now, link, w.Buffer()[:n], 0) }
+
+// Offload is the work that a kernel has left on an IP packet. Zero means none.
+// Otherwise the packet is TCP or UDP, its checksum field holds the sum of the
+// pseudo-header alone, and it stands for segments of at most so many payload bytes.
+type Offload uint16
+
+// SendOffloaded takes an IP packet with the work that is left on it, and may
+// change its bytes. The best place for it is the start of [Worker.Buffer].
+func (w *Worker) SendOffloaded(now roce.Time, link int, packet []byte, work Offload) {
+	w.core.Send(now, link, packet, offload.Work(work))
+}
 
 // Receive takes a train from the network, and keeps no reference to it.
 func (w *Worker) Receive(now roce.Time, t *roce.Train) { w.core.Receive(now, t) }
 
 // NextPacket returns the next IP packet to write to a link's TUN. It is valid
 // until the next call, and the caller may change it.
-func (w *Worker) NextPacket() (link int, packet []byte, ok bool) { return w.core.NextPacket() }
+func (w *Worker) NextPacket() (link int, packet []byte, ok bool) {
+	link, packet, _, ok = w.core.NextPacket()
+	return link, packet, ok
+}
+
+// NextOffloaded is [Worker.NextPacket] for a device that has [Config.Offload].
+// The work is known to fit the packet.
+func (w *Worker) NextOffloaded() (link int, packet []byte, work Offload, ok bool) {
+	link, packet, left, ok := w.core.NextPacket()
+	return link, packet, Offload(left), ok
+}
 
 // Advance runs the timers that are due.
 func (w *Worker) Advance(now roce.Time) { w.core.Advance(now) }

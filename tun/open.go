@@ -76,9 +76,7 @@ func attach(fd int, name string, flags uint16) error {
 	if err := unix.IoctlSetPointerInt(fd, unix.TUNSETVNETHDRSZ, vnetHeaderLen); err != nil {
 		return explain("set the header size of "+name, err)
 	}
-	if err := unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, unix.TUN_F_CSUM); err != nil {
-		return explain("enable checksum offload on "+name, err)
-	}
+	_ = unix.IoctlSetInt(fd, unix.TUNSETOFFLOAD, unix.TUN_F_CSUM) // a kernel that refuses does the work itself
 	return nil
 }
 
@@ -123,7 +121,7 @@ func openQueue(name string, persistent bool) (int, error) {
 
 func (d *Device) closeQueues() error {
 	if d.persistent && len(d.queues) > 0 {
-		// The next user may not expect partial checksums. This fails only if
+		// The next user may not expect offloads. This fails only if
 		// the device is gone or was never attached.
 		_ = unix.IoctlSetInt(d.queues[0].reader, unix.TUNSETOFFLOAD, 0)
 	}

@@ -2,7 +2,6 @@ package tun
 
 import (
 	"errors"
-	"io"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -16,7 +15,7 @@ var ErrEmpty = errors.New("no packet is waiting")
 type Queue struct {
 	reader, writer int
 	head           [vnetHeaderLen + maxCopiedHeaders]byte
-	vectors        [2]unix.Iovec
+	vectors        [3]unix.Iovec
 }
 
 // Fd returns the descriptor that polls readable when Read has a packet, and
@@ -27,19 +26,9 @@ func (q *Queue) Fd() int { return q.reader }
 // length, or [ErrEmpty]. A packet that does not fit is lost, with
 // [io.ErrShortBuffer].
 func (q *Queue) Read(p []byte) (int, error) {
-	if q.reader < 0 {
-		return 0, ErrEmpty
-	}
-	n, err := q.transfer(unix.SYS_READV, q.reader, q.head[:vnetHeaderLen], p)
-	if err != nil {
-		return 0, err
-	}
-	n -= vnetHeaderLen
-	if n >= len(p) && (n > len(p) || statedLength(p) > n) {
-		return 0, io.ErrShortBuffer
-	}
-	completeChecksum(q.head[:vnetHeaderLen], p[:n])
-	return n, nil
+	header, n, err := q.ReadVirtio(p, nil)
+	completeChecksum(header[:], p[:n])
+	return n, err
 }
 
 // Write hands the kernel one received packet. It does not change or keep p.
@@ -51,12 +40,13 @@ func (q *Queue) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (q *Queue) transfer(call uintptr, fd int, head, body []byte) (int, error) {
-	q.vectors[0].Base, q.vectors[1].Base = unsafe.SliceData(head), unsafe.SliceData(body)
-	q.vectors[0].SetLen(len(head))
-	q.vectors[1].SetLen(len(body))
+func (q *Queue) transfer(call uintptr, fd int, parts ...[]byte) (int, error) {
+	for i, part := range parts {
+		q.vectors[i].Base = unsafe.SliceData(part)
+		q.vectors[i].SetLen(len(part))
+	}
 	// The descriptor does not block, so Go's scheduler need not hear of the call.
-	n, _, errno := unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&q.vectors)), uintptr(len(q.vectors)))
+	n, _, errno := unix.RawSyscall(call, uintptr(fd), uintptr(unsafe.Pointer(&q.vectors)), uintptr(len(parts)))
 	switch {
 	case errno == 0:
 		return int(n), nil

@@ -12,6 +12,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/fib"
+	"ipoibd/internal/tunio"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
 	"ipoibd/tun"
@@ -23,9 +24,10 @@ const restoreDelay = 100 * time.Millisecond
 
 // An iface is the kernel's side of one link.
 type iface struct {
-	name  string
-	tun   tunnel
-	state tun.State // as the device was last told
+	name     string
+	tun      tunnel
+	offloads tunio.Offloads
+	state    tun.State // as the device was last told
 
 	linkLocal netip.Prefix
 	managed   []netip.Prefix // the addresses that we last wanted it to have
@@ -67,6 +69,7 @@ func openIface(settings config.Interface, queues int) (*iface, error) {
 	}
 	// What an earlier daemon added is ours to remove, if the configuration has dropped it.
 	i := &iface{name: settings.Name, tun: tunnel{device, routes}, managed: device.Added(), mtu: mtu, carrier: true}
+	i.offloads = tunio.Enable(device)
 	for _, address := range i.managed {
 		if address.Addr().Is6() && address.Addr().IsLinkLocalUnicast() && !slices.Contains(settings.Addresses, address) {
 			i.linkLocal = address

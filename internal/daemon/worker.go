@@ -2,11 +2,12 @@ package daemon
 
 import (
 	"errors"
-	"io"
 	"sync/atomic"
 	"time"
 
 	"ipoibd/internal/engine"
+	"ipoibd/internal/offload"
+	"ipoibd/internal/tunio"
 	"ipoibd/internal/underlay"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
@@ -43,7 +44,7 @@ type worker struct {
 
 // A queue is a worker's handle on one TUN.
 type queue struct {
-	*tun.Queue
+	*tunio.Queue
 	watch engine.Watch
 }
 
@@ -59,7 +60,7 @@ func newWorker(p *plane, id, workers int, ifaces []*iface) (*worker, error) {
 	core.OnWake(func() { loop.Wake() })
 	w := &worker{id: id, jobs: make(chan func(), maxJobs), loop: loop, plane: p, core: core, sockets: new(socketTable)}
 	for link, i := range ifaces {
-		q := i.queueOf(id, workers, link)
+		q := tunio.NewQueue(i.queueOf(id, workers, link), i.offloads)
 		w.queues = append(w.queues, queue{q, loop.Watch(q.Fd())})
 	}
 	return w, nil
@@ -83,6 +84,7 @@ func (w *worker) turn() (sleep time.Duration) {
 	now := p.now()
 	w.receive(now)
 	w.writeTUN()
+	w.flushTUN()
 	w.readTUN(now)
 	now = p.now()
 	w.core.Advance(now)
@@ -111,12 +113,17 @@ func (w *worker) receive(now roce.Time) {
 }
 
 func (w *worker) writeTUN() {
-	for link, packet, ok := w.core.NextPacket(); ok; link, packet, ok = w.core.NextPacket() {
-		if _, err := w.queues[link].Write(packet); err != nil {
-			w.core.CountDrop(link, ipoib.DropTUNWrite, 1)
-		}
+	for link, packet, work, ok := w.core.NextOffloaded(); ok; link, packet, work, ok = w.core.NextOffloaded() {
+		w.core.CountDrop(link, ipoib.DropTUNWrite, uint64(w.queues[link].Write(packet, offload.Work(work))))
 		// The kernel often answers within the write.
 		w.loop.Expect(w.queues[link].watch)
+	}
+}
+
+// flushTUN writes the segments that have waited for more of their flow.
+func (w *worker) flushTUN() {
+	for link, q := range w.queues {
+		w.core.CountDrop(link, ipoib.DropTUNWrite, uint64(q.Flush()))
 	}
 }
 
@@ -126,23 +133,28 @@ func (w *worker) readTUN(now roce.Time) {
 			continue
 		}
 		for packets, bytes := 0, 0; packets < readPackets && bytes < readBytes; packets++ {
-			buffer := w.core.Buffer()
-			n, err := q.Read(buffer)
+			packet, work, err := q.Read(w.core.Buffer())
 			if err != nil {
-				if errors.Is(err, tun.ErrDeleted) {
-					w.loop.Forget(q.watch) // or it would poll ready until the supervisor notices
-				} else if errors.Is(err, io.ErrShortBuffer) { // someone has set an MTU above ipoib.MaxMTU
-					w.core.CountDrop(link, ipoib.DropTooBig, 1)
-				}
+				w.readFailed(link, err)
 				break
 			}
-			bytes += n
-			if w.sockets.sent(buffer[:n], w.plane.port) {
+			bytes += len(packet)
+			if w.sockets.sent(packet, w.plane.port) {
 				w.core.CountDrop(link, ipoib.DropUnderlayRoute, 1)
 				continue
 			}
-			w.core.Send(now, link, n)
+			w.core.SendOffloaded(now, link, packet, ipoib.Offload(work))
 		}
+	}
+}
+
+func (w *worker) readFailed(link int, err error) {
+	switch {
+	case errors.Is(err, tun.ErrEmpty):
+	case errors.Is(err, tun.ErrDeleted):
+		w.loop.Forget(w.queues[link].watch) // or it would poll ready until the supervisor notices
+	default:
+		w.core.CountDrop(link, ipoib.DropBadPacket, 1)
 	}
 }
 

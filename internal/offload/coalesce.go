@@ -10,12 +10,7 @@ import (
 const maxJoined = 0xffff
 
 // A Coalescer joins consecutive segments of one flow into a super-packet, so
-// that the kernel handles them once:
-//
-//	c.Start(first, work)
-//	for c.Add(next, work) {
-//	}
-//	packet, work := c.Finish()
+// that the kernel handles them once.
 //
 // It joins only what cutting would give back byte for byte, and only packets
 // whose checksums are good. Since it holds one run at a time, nothing overtakes.
@@ -23,62 +18,55 @@ type Coalescer struct {
 	// UDP allows joining UDP as well as TCP.
 	UDP bool
 
-	first     []byte
+	run       Packet // in buffer, with the first segment's headers
 	firstWork Work
-	run       Packet // with the first segment's headers; in buffer once it has two
-	count     int    // of segments; zero until a second packet is offered
-	closed    bool
+	count     int  // of segments
+	closed    bool // the last segment can only end a run
 	buffer    [maxJoined]byte
 }
 
-// Start begins a run with any packet, which must stay as it is until
-// [Coalescer.Finish]. A packet that stays alone is neither read nor copied.
-func (c *Coalescer) Start(b []byte, w Work) {
-	c.first, c.firstWork, c.count, c.closed = b, w, 0, false
-}
-
-// Add appends a copy of b to the run if b continues it, and reports whether it did.
+// Add takes a copy of b if it continues the run, or if there is none and b could
+// begin one. Otherwise it reports false, and the caller deals with the run, by
+// [Coalescer.Finish], before it offers b again or passes it on as it is.
 func (c *Coalescer) Add(b []byte, w Work) bool {
-	if c.count == 0 {
-		c.open()
-	}
-	if c.closed {
-		return false
-	}
 	p, ok := c.candidate(b, w)
-	if !ok || !c.continues(&p) || !p.intact(w) || c.count == 1 && !c.run.intact(c.firstWork) {
-		c.closed = true
-		return false
-	}
 	run := &c.run
-	if c.count == 1 {
-		run.data = append(c.buffer[:0], run.data...)
+	switch {
+	case !ok:
+		return false
+	case c.count == 0:
+		if p.flags()&lastOnly != 0 || len(b)+p.payloadLen() > maxJoined {
+			return false
+		}
+		*run, c.firstWork, c.closed = p, w, false
+		run.data, run.segment = append(c.buffer[:0], b...), p.payloadLen()
+	// A packet that stays alone is not worth summing, so the first waits for the second.
+	case c.closed || !c.continues(&p) || !p.intact(w) || c.count == 1 && !run.intact(c.firstWork):
+		return false
+	default:
+		run.data = append(run.data, b[p.payload:]...)
+		c.closed = c.count+1 == MaxSegments || p.payloadLen() < run.segment || p.flags()&lastOnly != 0
+		if !p.IsUDP() {
+			run.data[run.transport+tcpFlags] |= p.flags()
+		}
 	}
-	run.data = append(run.data, b[p.payload:]...)
 	c.count++
-	c.closed = c.count == MaxSegments || p.payloadLen() < run.segment || p.flags()&lastOnly != 0
-	if !p.IsUDP() {
-		run.data[run.transport+tcpFlags] |= p.flags()
-	}
 	return true
 }
 
-// Finish returns the run as one packet, which is valid until the next Start.
+// Len returns how many segments the run has.
+func (c *Coalescer) Len() int { return c.count }
+
+// Finish ends a run that is not empty, and returns it as one packet, which is
+// valid until the next Add.
 func (c *Coalescer) Finish() ([]byte, Work) {
-	if c.count < 2 {
-		return c.first, c.firstWork
+	run, alone := &c.run, c.count == 1
+	if c.count = 0; alone {
+		return run.data, c.firstWork
 	}
-	run := &c.run
-	run.resize(len(c.first))
+	run.resize(run.payload + run.segment)
 	be.PutUint16(run.data[run.field():], run.pseudo())
 	return run.data, Work(run.segment)
-}
-
-func (c *Coalescer) open() {
-	var ok bool
-	c.run, ok = c.candidate(c.first, c.firstWork)
-	c.run.segment, c.count = c.run.payloadLen(), 1
-	c.closed = !ok || c.run.flags()&lastOnly != 0
 }
 
 // candidate parses b, and reports whether it could be a segment of some run.
@@ -91,7 +79,7 @@ func (c *Coalescer) candidate(b []byte, w Work) (Packet, bool) {
 	case err != nil || p.payloadLen() == 0:
 		return p, false
 	case p.IsUDP():
-		return p, c.UDP
+		return p, c.UDP && !p.isMulticast() // Linux's multicast routing holds the whole against the MTU
 	}
 	return p, p.flags()&^(lastOnly|flagECE|flagCWR) == flagACK
 }

@@ -10,14 +10,21 @@ import (
 
 func coalesce(udp bool, in []piece) (out []piece) {
 	c := &Coalescer{UDP: udp}
-	for len(in) > 0 {
-		c.Start(in[0].data, in[0].work)
-		for in = in[1:]; len(in) > 0 && c.Add(in[0].data, in[0].work); {
-			in = in[1:]
+	finish := func() {
+		if c.Len() > 0 {
+			b, w := c.Finish()
+			out = append(out, piece{slices.Clone(b), w})
 		}
-		b, w := c.Finish()
-		out = append(out, piece{slices.Clone(b), w})
 	}
+	for _, p := range in {
+		if c.Add(p.data, p.work) {
+			continue
+		}
+		if finish(); !c.Add(p.data, p.work) {
+			out = append(out, p)
+		}
+	}
+	finish()
 	return out
 }
 
@@ -103,6 +110,14 @@ func TestUDPIsJoinedOnlyIfAllowedAndChecksummed(t *testing.T) {
 	if out := coalesce(false, in); len(out) != len(in) {
 		t.Error("joined UDP unasked")
 	}
+	for _, group := range []sample{plain(false, true), plain(true, true)} {
+		group.changeHeaders = func(ip4 *layers.IPv4, ip6 *layers.IPv6, _ *layers.TCP, _ *layers.UDP) {
+			ip4.DstIP[0], ip6.DstIP[0] = 239, 0xff
+		}
+		if out := coalesce(true, ordinary(group.segments()...)); len(out) != group.count() {
+			t.Error("joined multicast")
+		}
+	}
 	// Zero is also this datagram's true sum, so only the rule keeps it out.
 	s.segment, s.payload = 2, make([]byte, 4)
 	copy(s.payload, s.span(0, 1)[s.field():][:2])
@@ -126,19 +141,15 @@ func TestARunEndsBeforeItsLengthOverflows(t *testing.T) {
 
 func TestNothingAllocates(t *testing.T) {
 	s := plain(false, false)
-	super, buffer, c := s.super(), make([]byte, 4*200), new(Coalescer)
+	super, buffer, c := s.super(), make([]byte, 200), new(Coalescer)
 	var joined []byte
 	allocations := testing.AllocsPerRun(10, func() {
 		p, _ := Accept(super, Work(s.segment))
 		v := p.Virtio()
 		_, _ = v.Work(super)
-		for i, cutter := 0, p.Segment(); cutter.More(); i++ {
-			b := buffer[200*i:][:cutter.Len()]
-			if w := cutter.Next(b); i == 0 {
-				c.Start(b, w)
-			} else {
-				c.Add(b, w)
-			}
+		for cutter := p.Segment(); cutter.More(); {
+			b := buffer[:cutter.Len()]
+			c.Add(b, cutter.Next(b))
 		}
 		joined, _ = c.Finish()
 	})

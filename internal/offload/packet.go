@@ -40,11 +40,13 @@ const (
 	ipv4Protocol = 9
 	ipv4Checksum = 10
 	ipv4Source   = 12
+	ipv4Target   = 16
 
 	ipv6Len    = 40
 	ipv6Length = 4
 	ipv6Next   = 6
 	ipv6Source = 8
+	ipv6Target = 24
 
 	tcpLen      = 20
 	tcpSequence = 4
@@ -165,6 +167,13 @@ func (p *Packet) Complete() {
 
 func (p *Packet) isIPv4() bool    { return p.data[0]>>4 == 4 }
 func (p *Packet) payloadLen() int { return len(p.data) - p.payload }
+
+func (p *Packet) isMulticast() bool {
+	if p.isIPv4() {
+		return p.data[ipv4Target]>>4 == 0xe
+	}
+	return p.data[ipv6Target] == 0xff
+}
 
 // field returns where the TCP or UDP checksum is.
 func (p *Packet) field() int {

@@ -79,12 +79,6 @@ func finish(b []byte, start, field int) error {
 	return nil
 }
 
-// Ordinary returns the header under which the kernel takes an ordinary packet of n bytes.
-func Ordinary(n int) (v Virtio) {
-	v.set(virtioLinear, min(n, linearLen))
-	return v
-}
-
 // Virtio returns the header under which the kernel takes p.
 func (p *Packet) Virtio() (v Virtio) {
 	v[virtioFlags] = needsChecksum

@@ -37,6 +37,7 @@ const (
 	UnknownConnection
 	CMLimit
 	BadFrame
+	BadOffload
 	Spoofed
 	TableFull
 	InputDown
@@ -96,6 +97,7 @@ var labels = [reasons]struct{ direction, name string }{
 	UnknownConnection: {receive, "unknown_connection"},
 	CMLimit:           {receive, "cm_limit"},
 	BadFrame:          {receive, "bad_frame"},
+	BadOffload:        {receive, "bad_offload"},
 	Spoofed:           {receive, "gid_mismatch"},
 	TableFull:         {receive, "table_full"},
 	InputDown:         {receive, "interface_down"},

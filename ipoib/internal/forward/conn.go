@@ -23,7 +23,9 @@ type ConnConfig struct {
 	// RC lacks what the worker adds: its pool and counters, and the link's tuning.
 	RC rc.Config
 	// MTU is the largest IP packet that it carries.
-	MTU      int
+	MTU int
+	// Offload says that its packets may have work left. MTUs then limit their segments.
+	Offload  bool
 	Activity *gauge.Activity
 }
 
@@ -32,6 +34,8 @@ type Conn struct {
 	// Any goroutine may read these.
 	qpn        roce.QPN
 	owner, mtu int
+	offload    bool
+	receiveMTU int
 
 	header   roce.Path
 	extended bool
@@ -61,6 +65,7 @@ func newConn(config *ConnConfig, workers int) *Conn {
 	header := config.RC.Path
 	c := &Conn{
 		qpn: config.RC.LocalQPN, owner: qpn.Worker(config.RC.LocalQPN, workers), mtu: config.MTU,
+		offload: config.Offload, receiveMTU: config.RC.MaxReceive - frame.HeaderLen,
 		header: header, extended: config.RC.Selective, activity: config.Activity,
 	}
 	c.origin = origin{conn: c, path: cm.Peer{Index: header.Index, Local: header.Src, Remote: header.Dst}}
@@ -76,6 +81,9 @@ func byQPN(a, b *Conn) int { return cmp.Compare(a.qpn, b.qpn) }
 func (c *Conn) open(now roce.Time, l *link, config rc.Config) {
 	config.Pool, config.Counters, config.Mark = l.exits.pool, &l.tally.RC, markCE
 	config.Path.Class, config.CNPClass, config.MaxRate, config.DCQCN = l.ConnClass, l.CNPClass, l.MaxRate, l.DCQCN
+	if c.offload {
+		config.MaxReceive = rc.MaxMessage
+	}
 	c.link, c.qp, c.outlet = l, rc.New(now, config), l.exits.egress.outletFor(&c.header, true)
 	c.outlet.users++
 	l.owned[c] = true

@@ -31,6 +31,8 @@ func (l *link) input(now roce.Time, from *origin, m *rc.Message, pool *rc.Pool) 
 		l.drop(drop.InputDown)
 	case err != nil || !isIP && kind != frame.TypeARP:
 		l.drop(drop.BadFrame)
+	case !from.acceptWork(m):
+		l.drop(drop.BadOffload)
 	case kind == frame.TypeARP || kind == frame.TypeIPv6 && frame.IsND(packet):
 		l.noteSignal(now, Frame, from, m.Data)
 	default:

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"ipoibd/internal/frame"
 	"ipoibd/internal/limit"
 	"ipoibd/ipoib/internal/drop"
 	"ipoibd/ipoib/internal/gid"
@@ -234,8 +233,7 @@ func (l *link) takeBack(c *Conn, m *rc.Message) {
 	} else if m = transfer(m, l.exits.pool, l.exits.side); m == nil {
 		l.drop(drop.OutputFull)
 	} else {
-		ip, _ := frame.ParseIP(m.Data[frame.HeaderLen:]) // the queue pair kept only its bytes
-		h.returned = append(h.returned, packet{ip, m})
+		h.returned = append(h.returned, packetOf(m)) // the queue pair kept only its bytes
 	}
 }
 

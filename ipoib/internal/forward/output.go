@@ -71,10 +71,10 @@ func (l *link) toHost(now roce.Time, h *host, p *packet) {
 	if len(h.choices) > 0 && h.drains == 0 {
 		c := h.choices[p.pick(len(h.choices))]
 		h.used = true
-		if p.ip.Len <= c.mtu {
+		if c.offload && (p.ip.Len <= c.mtu || p.longest() <= c.mtu) {
 			l.toConn(now, c, p.message)
 		} else {
-			l.cutOrRefuse(now, h, p, c.mtu, func(m *rc.Message) { l.toConn(now, c, m) })
+			l.fit(now, h, p, c.mtu, func(m *rc.Message) { l.toConn(now, c, m) })
 		}
 		return
 	}
@@ -86,10 +86,8 @@ func (l *link) toHost(now roce.Time, h *host, p *packet) {
 		if !l.exits.unconnected.hold(now, &h.waiting, *p, l.exits.pool) {
 			l.drop(drop.HoldFull)
 		}
-	case p.ip.Len <= mtu:
-		l.toDatagram(now, h, p.message)
 	default:
-		l.cutOrRefuse(now, h, p, mtu, func(m *rc.Message) { l.toDatagram(now, h, m) })
+		l.fit(now, h, p, mtu, func(m *rc.Message) { l.toDatagram(now, h, m) })
 	}
 }
 
@@ -123,12 +121,12 @@ func (l *link) toDatagram(now roce.Time, h *host, m *rc.Message) {
 // says, since nobody can be told of an error.
 func (l *link) broadcast(now roce.Time, p *packet) {
 	a := l.audience
-	size := min(len(p.message.Data), int(a.PathMTU))
+	size := min(frame.HeaderLen+p.longest(), int(a.PathMTU))
 	if size > ethernetPathMTU && now >= l.nextSurvey && l.note(Note{Kind: Survey}) {
 		l.nextSurvey = now.Add(surveyInterval)
 	}
-	if len(a.Parts) == 0 || size == len(p.message.Data) {
-		l.toAll(now, p.message)
+	if len(a.Parts) == 0 {
+		l.exits.pool.Put(p.message)
 	} else {
 		l.cut(p, size-frame.HeaderLen, func(m *rc.Message) { l.toAll(now, m) })
 	}
@@ -169,15 +167,14 @@ func (l *link) signal(now roce.Time, s *Signal) {
 	l.exits.egress.post(l, d)
 }
 
-// cutOrRefuse handles a packet above the MTU: it hands emit the fragments, or
-// else tells the packet's sender the MTU.
-func (l *link) cutOrRefuse(now roce.Time, h *host, p *packet, mtu int, emit func(*rc.Message)) {
+// fit hands emit p as ordinary packets within the MTU, or else tells p's sender the MTU.
+func (l *link) fit(now roce.Time, h *host, p *packet, mtu int, emit func(*rc.Message)) {
 	told := mtu
 	if p.ip.Type == frame.TypeIPv6 {
 		// IPv6 ignores a smaller MTU, and leaves it to the link to fragment what lies between.
 		told = max(mtu, frame.MinIPv6MTU)
 	}
-	if p.ip.Len <= told || p.ip.Type == frame.TypeIPv4 && !p.ip.DontFragment {
+	if p.ip.Len <= told || p.longest() <= told || p.ip.Type == frame.TypeIPv4 && !p.ip.DontFragment {
 		l.cut(p, mtu, emit)
 		return
 	}
@@ -187,8 +184,19 @@ func (l *link) cutOrRefuse(now roce.Time, h *host, p *packet, mtu int, emit func
 	l.discard(p, drop.TooBig)
 }
 
-// cut hands emit the IP fragments of p.
+// cut hands emit p or its segments, and of any that is above the MTU the IP fragments.
 func (l *link) cut(p *packet, mtu int, emit func(*rc.Message)) {
+	l.finish(p.message, func(m *rc.Message) {
+		if len(m.Data) <= frame.HeaderLen+mtu {
+			emit(m)
+		} else {
+			long := packetOf(m)
+			l.fragment(&long, mtu, emit)
+		}
+	})
+}
+
+func (l *link) fragment(p *packet, mtu int, emit func(*rc.Message)) {
 	l.fragmentID++
 	f, ok := frame.Fragment(&p.ip, p.bytes(), mtu, l.fragmentID)
 	if !ok {

@@ -13,6 +13,12 @@ type packet struct {
 	message *rc.Message
 }
 
+// packetOf parses a frame that the link itself has made or checked.
+func packetOf(m *rc.Message) packet {
+	ip, _ := frame.ParseIP(m.Data[frame.HeaderLen:])
+	return packet{ip: ip, message: m}
+}
+
 func (p *packet) bytes() []byte { return p.message.Data[frame.HeaderLen:] }
 
 // A message's Flow is the hash of its flow, under the number of the worker that

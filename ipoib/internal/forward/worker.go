@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"ipoibd/internal/frame"
+	"ipoibd/internal/offload"
 	"ipoibd/ipoib/internal/drop"
 	"ipoibd/rc"
 	"ipoibd/roce"
@@ -12,6 +13,9 @@ import (
 // copyBelow is the size under which a packet is copied out of the read buffer,
 // so that it does not tie up a full-size one until it is acknowledged.
 const copyBelow = 16 << 10
+
+// maxPacket is the longest packet that a message holds.
+const maxPacket = rc.MaxMessage - frame.HeaderLen
 
 // Worker moves packets. It allocates nothing per packet, and is not safe for concurrent use.
 type Worker struct {
@@ -52,29 +56,55 @@ func (w *Worker) Wake() { w.exits.mail.own.wake() }
 // Buffer returns where to read the next packet from a TUN.
 func (w *Worker) Buffer() []byte { return w.buffer.Data[frame.HeaderLen:] }
 
-// Send takes the IP packet in the first n bytes of [Worker.Buffer].
-func (w *Worker) Send(now roce.Time, link, n int) {
+// Send takes an IP packet with the work that is left on it, and may change its
+// bytes. A long one at the start of [Worker.Buffer] is not copied.
+func (w *Worker) Send(now roce.Time, link int, bytes []byte, work offload.Work) {
 	w.readMail(now)
-	l, p, bytes := w.links[link], &w.packet, w.Buffer()[:n]
+	l, p := w.links[link], &w.packet
 	var err error
 	if p.ip, err = frame.ParseIP(bytes); err != nil {
 		l.drop(drop.BadPacket)
 		return
 	}
 	flow := flowOf(w.exits.index, w.flows.Hash(&p.ip, bytes))
-	if p.message = w.takeBuffer(frame.HeaderLen + p.ip.Len); p.message == nil {
+	switch whole, err := offload.Parse(bytes, work); {
+	case work == offload.None:
+	case err != nil:
+		l.drop(drop.BadPacket)
+		return
+	case whole.Segments() == 1 && len(bytes) < sumBelow:
+		whole.Complete()
+		work = offload.None
+	case whole.Segments() > offload.MaxSegments || len(bytes) > maxPacket && whole.Longest() <= maxPacket:
+		l.emitPieces(whole.Split(maxPacket), p.ip.Type, flow, func(m *rc.Message) {
+			*p = packetOf(m)
+			l.output(now, p)
+		})
+		return
+	}
+	if p.ip.Len > maxPacket { // someone has set an MTU that no connection can have
+		l.drop(drop.TooBig)
+		return
+	}
+	if p.message = w.frameFor(bytes[:p.ip.Len]); p.message == nil {
 		l.drop(drop.OutputFull)
 		return
 	}
 	frame.AppendHeader(p.message.Data[:0], p.ip.Type)
+	setWork(p.message, work)
 	p.message.Flow = flow
 	l.output(now, p)
 }
 
-// takeBuffer returns the first n bytes of the read buffer as a message of their own, or nil.
-func (w *Worker) takeBuffer(n int) *rc.Message {
-	if n < copyBelow {
-		return clone(w.exits.pool, w.buffer.Data[:n])
+// frameFor returns a message that has the packet behind room for a header, or nil.
+func (w *Worker) frameFor(packet []byte) *rc.Message {
+	n := frame.HeaderLen + len(packet)
+	if n < copyBelow || &packet[0] != &w.Buffer()[0] {
+		m := w.exits.pool.Get(n)
+		if m != nil {
+			copy(m.Data[frame.HeaderLen:], packet)
+		}
+		return m
 	}
 	m, fresh := w.buffer, w.exits.pool.Get(rc.MaxMessage)
 	if fresh == nil {
@@ -84,16 +114,16 @@ func (w *Worker) takeBuffer(n int) *rc.Message {
 	return m
 }
 
-// NextPacket returns the next IP packet to write to a link's TUN. It is valid
-// until the next call, and the caller may change it.
-func (w *Worker) NextPacket() (link int, packet []byte, ok bool) {
+// NextPacket returns the next IP packet to write to a link's TUN, and the work that
+// is left on it. It is valid until the next call, and the caller may change it.
+func (w *Worker) NextPacket() (link int, packet []byte, work offload.Work, ok bool) {
 	if w.lent.message != nil {
 		w.lent.pool.Put(w.lent.message)
 	}
 	if w.lent, ok = w.exits.deliveries.Pop(); !ok {
-		return 0, nil, false
+		return 0, nil, offload.None, false
 	}
-	return w.lent.link, w.lent.message.Data[frame.HeaderLen:], true
+	return w.lent.link, w.lent.message.Data[frame.HeaderLen:], workOf(w.lent.message), true
 }
 
 // Advance reads the mail and runs the timers that are due.

@@ -1,0 +1,73 @@
+package e2e
+
+import (
+	"encoding/binary"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"strconv"
+	"strings"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"ipoibd/internal/lab"
+)
+
+// lackingVariable turns this test binary into a launcher. It runs its arguments
+// under a kernel that refuses the TUN_F flags in the variable, as an older one does.
+const lackingVariable = "IPOIBD_TEST_LACKING_OFFLOADS"
+
+func init() {
+	if flags, err := strconv.Atoi(os.Getenv(lackingVariable)); err == nil {
+		fmt.Fprintln(os.Stderr, execLacking(uint32(flags), os.Args[1:]))
+		os.Exit(1)
+	}
+}
+
+func execLacking(flags uint32, args []string) error {
+	// Places in struct seccomp_data: the call, and the low halves of its arguments.
+	low := 4 * uint32(binary.NativeEndian.Uint16([]byte{0, 1})&1)
+	call, request, argument := uint32(0), 24+low, 32+low
+	const load, equal, anyOf, verdict = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ, unix.BPF_JMP | unix.BPF_JSET, unix.BPF_RET
+	filter := []unix.SockFilter{
+		{Code: load, K: call}, {Code: equal, K: unix.SYS_IOCTL, Jf: 5},
+		{Code: load, K: request}, {Code: equal, K: unix.TUNSETOFFLOAD, Jf: 3},
+		{Code: load, K: argument}, {Code: anyOf, K: flags, Jf: 1},
+		{Code: verdict, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EINVAL)},
+		{Code: verdict, K: unix.SECCOMP_RET_ALLOW},
+	}
+	runtime.LockOSThread()
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	if _, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(&program))); errno != 0 {
+		return errno
+	}
+	return unix.Exec(args[0], args, os.Environ())
+}
+
+func TestAKernelThatLacksOffloads(t *testing.T) {
+	t.Parallel()
+	const uso, tso = unix.TUN_F_USO4 | unix.TUN_F_USO6, unix.TUN_F_TSO4 | unix.TUN_F_TSO6
+	for feature, flags := range map[string]int{"tx-udp-segmentation": uso, "tx-tcp-segmentation": uso | tso, "tx-checksum-ip-generic": uso | tso | unix.TUN_F_CSUM} {
+		t.Run(feature, func(t *testing.T) {
+			t.Parallel()
+			a, b := lab.Pair(t, lab.Link{})
+			cmd := exec.Command("/proc/self/exe", append([]string{lab.Binary(t)}, dualStack(b, peerFlags(a)...)...)...)
+			cmd.Env = append(os.Environ(), fmt.Sprint(lackingVariable, "=", flags))
+			r := routeThrough(t, a.Daemon(dualStack(a, peerFlags(b)...)...), b.DaemonCommand(cmd), lab.Link{NoOffloads: true})
+			for h, want := range map[*lab.Host]string{a: ": on", b: ": off"} {
+				if out := h.Run("ethtool", "--show-features", "ib0"); !strings.Contains(out, feature+want) {
+					t.Fatalf("%s lacks %q:\n%s", h.Name, feature+want, out)
+				}
+			}
+			udp := long(r.onB, "meta l4proto udp")
+			r.carry()
+			if n := udp.Packets(); n != 0 {
+				t.Errorf("a kernel without UDP segmentation was given %d super-packets", n)
+			}
+			route{t, r.onB, r.onA, r.to, r.from}.carry()
+		})
+	}
+}
