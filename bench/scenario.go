@@ -14,6 +14,7 @@ func scenarios() []scenario {
 	return slices.Concat(
 		speedScenarios(),
 		clusterScenarios(),
+		routingScenarios(),
 		costScenarios(),
 		congestionScenarios(),
 		pathScenarios(),

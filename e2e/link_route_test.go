@@ -49,6 +49,7 @@ func TestGatewaysAreFollowedLive(t *testing.T) {
 
 			a.IP("route replace %s via %s dev ib0", network, tc.via(c))
 			awaitEcho(t, a, onlyByC, 1500, 5*time.Second)
+			time.Sleep(500 * time.Millisecond) // as long as a change may take
 			if a.PingWithin(onlyByB, 100, 300*time.Millisecond) == nil {
 				t.Error("the replaced gateway still gets traffic")
 			}

@@ -196,7 +196,8 @@ type Interface struct {
 	Up        bool
 	MTU       int
 	Addresses []netip.Prefix
-	Routes    []Route
+	// Routes serve the workers that have no [Router].
+	Routes []Route
 }
 
 // Route leads to Prefix through Gateway, or directly if that is the zero Addr.

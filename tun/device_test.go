@@ -155,7 +155,7 @@ func TestStateFollowsEachChange(t *testing.T) {
 	d := open(t, h, Config{})
 	var watcher *netwatch.Watcher
 	if err := h.Do(func() (err error) {
-		watcher, err = netwatch.Start(changed)
+		watcher, err = netwatch.Start(changed, func() {})
 		return err
 	}); err != nil {
 		t.Fatal(err)

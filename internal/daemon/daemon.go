@@ -14,6 +14,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/control"
+	"ipoibd/internal/fib"
 	"ipoibd/internal/member"
 	"ipoibd/internal/netwatch"
 	"ipoibd/internal/sdnotify"
@@ -47,6 +48,8 @@ type daemon struct {
 	plane    *plane
 	ifaces   []*iface
 	gids     []*gid
+	routing  fib.Changes // any goroutine may use it
+	askers   []*fib.Asker
 	resolver *member.Resolver
 	names    member.Directory
 	journal  *journal
@@ -96,7 +99,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	d.journal = startJournal(d.Log)
 	d.resolver = member.NewResolver()
 	d.resolver.Follow(member.Names(d.Config.Interfaces))
-	watcher, err := netwatch.Start(d.changed)
+	watcher, err := netwatch.Start(d.changed, d.routing.Note)
 	if err != nil {
 		return err
 	}
@@ -115,6 +118,9 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	}
 	d.told = d.deviceConfig(workers)
 	if d.plane, err = newPlane(d.told, d.ifaces, d.journal, d.Config.GSO); err != nil {
+		return err
+	}
+	if err := d.startRouters(); err != nil {
 		return err
 	}
 
@@ -203,7 +209,7 @@ func (d *daemon) supervise(ctx context.Context) error {
 		if reloading {
 			d.systemd.Send(sd.SdNotifyReady)
 		}
-		// However large and busy the routing table, reading it gets a fifth of a core at most.
+		// However many devices the host has, reading them gets a fifth of a core at most.
 		changed, rested = nil, time.After(4*time.Since(began))
 	}
 }
@@ -214,6 +220,7 @@ func (d *daemon) supervise(ctx context.Context) error {
 func (d *daemon) refresh(restore bool) error {
 	d.problems.reset()
 	d.reporter.setNames(d.Config.Interfaces, d.names)
+	d.refreshPolicy()
 	d.refreshUnderlay()
 	for link, i := range d.ifaces {
 		if err := d.refreshIface(link, i, restore); err != nil {
@@ -265,6 +272,9 @@ func (d *daemon) close() {
 	}
 	if d.plane != nil {
 		d.plane.stop()
+	}
+	for _, a := range d.askers {
+		a.Close()
 	}
 	for _, g := range d.gids {
 		_ = g.endpoint.Close()

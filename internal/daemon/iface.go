@@ -90,11 +90,11 @@ func (i *iface) queueOf(worker, workers, link int) *tun.Queue {
 
 // refreshIface returns an error only if the interface is gone.
 func (d *daemon) refreshIface(link int, i *iface, restore bool) error {
-	state, err := i.tun.State()
+	state, err := i.tun.StateWithoutRoutes()
 	if err == nil {
 		resized, readdressed := d.followPathMTU(link, i), d.keepAddresses(link, i, state, restore)
 		if resized || readdressed {
-			state, err = i.tun.State()
+			state, err = i.tun.StateWithoutRoutes()
 		}
 		d.followCarrier(link, i)
 		d.keepRoutes(link, i, state, restore || readdressed)
@@ -115,9 +115,6 @@ func (d *daemon) refreshIface(link int, i *iface, restore bool) error {
 	}
 	i.state = state
 	told := ipoib.Interface{Up: state.Up, MTU: state.MTU, Addresses: slices.Clone(state.Addresses)}
-	for _, r := range state.Routes {
-		told.Routes = append(told.Routes, ipoib.Route(r))
-	}
 	d.plane.control(func(now roce.Time) { d.plane.device.SetInterface(now, link, told) })
 	return nil
 }

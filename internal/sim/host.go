@@ -30,8 +30,6 @@ type settings struct {
 	// Broadcasts go to group if it is set, and otherwise to each of peers.
 	group netip.Addr
 	peers []netip.Addr
-	// limits, if set, are those of the machine under an ipoibd.
-	limits *limits
 }
 
 // stack is one run of a host's software.
@@ -69,8 +67,7 @@ type host struct {
 	underlay, overlay netip.Addr
 	gid               roce.GID
 
-	stack    stack    // nil while the host is off
-	machine  *machine // nil if the host has no limits
+	stack    stack // nil while the host is off
 	stopping bool
 	nextTurn roce.Time
 }
@@ -103,11 +100,7 @@ func (h *host) connects() bool { return h.kind != refuser && !h.datagram }
 func (h *host) start() {
 	h.sim.logf("%v starts: QPN %d, MTU %d on %d, %d lanes, %d workers, datagram mode %v", h, h.qpn, h.mtu, h.linkMTU, h.lanes, h.workers, h.datagram)
 	if h.stopping = false; h.kind == ipoibd {
-		d := newDaemon(h)
-		if h.stack = d; h.limits != nil {
-			h.machine = newMachine(d)
-			h.stack = h.machine
-		}
+		h.stack = newDaemon(h)
 	} else {
 		h.stack = newForeign(h)
 	}
@@ -147,11 +140,7 @@ func (h *host) wake(at roce.Time) {
 // flush puts the shared batch on the wire.
 func (h *host) flush() {
 	for _, t := range h.sim.batch.Trains() {
-		if h.machine != nil {
-			h.machine.send(t)
-		} else {
-			h.sim.fabric.send(h, t)
-		}
+		h.sim.fabric.send(h, t)
 	}
 	h.sim.batch.Reset()
 }

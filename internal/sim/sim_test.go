@@ -117,3 +117,7 @@ func TestTheChecksCanFail(t *testing.T) {
 		}
 	}
 }
+
+// A connection to a Linux-style peer was once redialled above a ceiling that
+// probing had already found, and then never stepped down.
+func TestRedialStepsDownToAKnownCeiling(t *testing.T) { runSeeds(t, 65032, 1) }

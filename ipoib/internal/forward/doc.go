@@ -11,5 +11,5 @@
 // by the same mail. Each mailbox keeps its order, and that keeps a flow in order.
 //
 // The package may import roce, rc, cm, frame, offload, qpn, limit, timer, and its siblings
-// drop, gid, gauge, fair and fifo.
+// drop, gid, gauge, hop, fair and fifo.
 package forward

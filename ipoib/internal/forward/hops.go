@@ -7,8 +7,8 @@ import (
 	"github.com/gaissmai/bart"
 )
 
-// Hops mirrors the routes that leave by an interface, because a TUN hands over
-// a packet without its next hop. It never changes once workers have it.
+// Hops has an interface's broadcast addresses, and the fixed routes of a link that
+// has no router to ask. It never changes once workers have it.
 type Hops struct {
 	table      bart.Table[netip.Addr]
 	indirect   bool // some route has a gateway

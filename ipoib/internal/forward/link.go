@@ -21,6 +21,7 @@ type link struct {
 	exits *exits
 	tally *Tally
 
+	routing   *routing // nil if Hops has the routes
 	audience  *gid.Audience
 	neighbors map[netip.Addr]*neighbor
 	searches  map[netip.Addr]*search
@@ -147,6 +148,9 @@ func (l *link) endSearch(ip netip.Addr) []packet {
 }
 
 func (l *link) setNeighbor(now roce.Time, ip netip.Addr, id HostID, answered, staleAt roce.Time) {
+	if l.routing != nil {
+		l.routing.watch.Answered(ip, answered)
+	}
 	h := l.hostFor(id)
 	l.neighbors[ip] = &neighbor{host: h, answered: answered, staleAt: staleAt}
 	l.resume(l.endSearch(ip), func(p *packet) { l.toHost(now, h, p) })

@@ -36,11 +36,17 @@ func (l *link) output(now roce.Time, p *packet) {
 		l.discard(p, drop.LinkDown)
 		return
 	}
-	hop, unicast := l.Hops.next(p.ip.Dst)
-	if !unicast {
+	switch hop, unicast := l.Hops.next(p.ip.Dst); {
+	case !unicast:
 		l.broadcast(now, p)
-		return
+	case l.routing != nil:
+		l.routing.route(now, p)
+	default:
+		l.toNeighbor(now, hop, p)
 	}
+}
+
+func (l *link) toNeighbor(now roce.Time, hop netip.Addr, p *packet) {
 	n := l.neighbors[hop]
 	if n == nil {
 		l.resolve(now, hop, p)

@@ -6,6 +6,7 @@ import (
 	"ipoibd/internal/frame"
 	"ipoibd/internal/offload"
 	"ipoibd/ipoib/internal/drop"
+	"ipoibd/ipoib/internal/hop"
 	"ipoibd/rc"
 	"ipoibd/roce"
 )
@@ -23,6 +24,7 @@ type Worker struct {
 	links   []*link
 	tallies []Tally // by link
 	conns   map[roce.QPN]*Conn
+	routers []*routing
 	letters []letter // room for the mail that is being read
 
 	// From the TUN.
@@ -52,6 +54,13 @@ func (w *Worker) OnWake(wake func()) { w.exits.mail.own.wake = wake }
 
 // Wake calls that function. Any goroutine may.
 func (w *Worker) Wake() { w.exits.mail.own.wake() }
+
+// SetRouter has w ask r for a link's next hops.
+func (w *Worker) SetRouter(link int, r hop.Router) {
+	l := w.links[link]
+	l.routing = newRouting(l, r)
+	w.routers = append(w.routers, l.routing)
+}
 
 // Buffer returns where to read the next packet from a TUN.
 func (w *Worker) Buffer() []byte { return w.buffer.Data[frame.HeaderLen:] }
@@ -133,6 +142,9 @@ func (w *Worker) Advance(now roce.Time) {
 	for c, ok := x.egress.timers.Due(now); ok; c, ok = x.egress.timers.Due(now) {
 		c.advance(now)
 	}
+	for _, r := range w.routers {
+		r.advance(now)
+	}
 	x.unresolved.advance(now)
 	x.unconnected.advance(now)
 	x.mail.flush(x.pool, w.tallies)
@@ -141,7 +153,11 @@ func (w *Worker) Advance(now roce.Time) {
 // Deadline returns when Advance is next due.
 func (w *Worker) Deadline() roce.Time {
 	x := w.exits
-	return min(x.egress.timers.Deadline(), x.unresolved.deadline(), x.unconnected.deadline())
+	next := min(x.egress.timers.Deadline(), x.unresolved.deadline(), x.unconnected.deadline())
+	for _, r := range w.routers {
+		next = min(next, r.nextTry)
+	}
+	return next
 }
 
 // Transmit fills b, and reports whether there is more to send once b is empty again.

@@ -1,0 +1,105 @@
+package ipoib_test
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"ipoibd/ipoib"
+)
+
+var beyond = netip.MustParseAddr("203.0.113.1")
+
+// fixedRouter gives every flow the same gateways.
+type fixedRouter struct {
+	gateways []netip.Addr
+	perFlow  bool
+	version  uint64
+	asked    int
+}
+
+func (r *fixedRouter) Version() uint64 { return r.version }
+
+func (r *fixedRouter) Route(ipoib.Flow) ([]netip.Addr, bool) {
+	r.asked++
+	return r.gateways, r.perFlow
+}
+
+func routedTrio(t *testing.T) (r *fixedRouter, a, b, c *host) {
+	s := newSegment(t)
+	a, b, c = s.add(), s.add(), s.add()
+	r = &fixedRouter{gateways: []netip.Addr{b.overlay}}
+	a.Worker(0).SetRouter(0, r)
+	s.run(2 * time.Second)
+	return r, a, b, c
+}
+
+func TestRouterIsAskedOnceUntilSomethingChanges(t *testing.T) {
+	r, a, b, c := routedTrio(t)
+	for port := range uint16(100) {
+		a.write(0, a.udp(beyond, port, 100))
+	}
+	if a.segment.run(10 * time.Millisecond); len(b.read()) != 100 || r.asked != 1 {
+		t.Fatalf("asked %d times, want once, and every packet at the gateway", r.asked)
+	}
+	r.gateways, r.version = []netip.Addr{c.overlay}, 1
+	if !a.reaches(c, beyond, 100) {
+		t.Error("a change that was announced is not followed at once")
+	}
+	r.gateways = []netip.Addr{b.overlay}
+	if a.segment.run(time.Second); !a.reaches(b, beyond, 100) {
+		t.Error("a change that was not announced is not followed within a second")
+	}
+}
+
+func TestNewFlowsWaitInOrderWhileKnownOnesPass(t *testing.T) {
+	const flows = 700
+	r, a, b, _ := routedTrio(t)
+	r.perFlow = true
+	a.reaches(b, beyond, 100)
+	for port := range uint16(flows) {
+		a.write(0, a.udp(beyond, 2+port, 100))
+		a.write(0, a.udp(beyond, 2+port, 101))
+	}
+	a.write(0, a.udp(beyond, 1, 100))
+	a.segment.run(0)
+	early := b.read()
+	if len(early) > flows || !slices.ContainsFunc(early, func(p []byte) bool { return binary.BigEndian.Uint16(p[20:]) == 1 }) {
+		t.Fatalf("%d packets left at once: want a few, and the known flow's among them", len(early))
+	}
+	a.segment.run(100 * time.Millisecond)
+	seen := map[uint16]int{}
+	for _, packet := range append(early, b.read()...) {
+		port := binary.BigEndian.Uint16(packet[20:])
+		if len(packet) != 100+seen[port] {
+			t.Fatalf("the flow from port %d is out of order", port)
+		}
+		seen[port]++
+	}
+	if len(seen) != flows+1 || a.dropped("hold_full") != 0 {
+		t.Errorf("%d flows arrived, want %d", len(seen), flows+1)
+	}
+}
+
+func TestRouterCacheForgetsOnlyIdleFlows(t *testing.T) {
+	r, a, b, _ := routedTrio(t)
+	r.perFlow, b.discard = true, true
+	asksAbout := func(port uint16) bool {
+		before := r.asked
+		a.write(0, a.udp(beyond, port, 100))
+		a.segment.run(51 * time.Microsecond)
+		return r.asked > before
+	}
+	asksAbout(0)
+	asksAbout(1)
+	for port := range uint16(17_000) { // all within the life of an answer
+		if asksAbout(2 + port); port%100 == 0 && asksAbout(1) {
+			t.Fatalf("a busy flow was forgotten after %d others", port)
+		}
+	}
+	if !asksAbout(0) {
+		t.Error("an idle flow is still remembered: the cache has no bound")
+	}
+}
