@@ -17,7 +17,7 @@ import (
 //	overheard  resolved if fresh,        overheard
 //	           else resolving
 //	resolving  is asked for before       resolved   removed: Unreachable
-//	           those wanted only once
+//	           those wanted less often
 //	resolved   checking, unless fresh    resolved
 //	checking                             resolved   removed: Unreachable
 //
@@ -60,11 +60,13 @@ var askWaits = [...]time.Duration{
 	500 * time.Millisecond, 500 * time.Millisecond, 500 * time.Millisecond, 500 * time.Millisecond,
 }
 
-// A question to all costs a token for each host that gets it. A scan wants each
-// address once, and must leave half the burst to those that are wanted again.
-var (
-	insistentRate = limit.Rate{PerSecond: 2000, Burst: 4000}
-	casualRate    = limit.Rate{PerSecond: 2000, Burst: 2000}
+// A question to all costs a token for each host that gets it. A scan soon gives
+// up on an address and a real client does not, so each time that one is wanted
+// again, it may draw on a further burst that those wanted less cannot touch.
+const (
+	asksPerSecond = 2000
+	askBurst      = 2000
+	maxUrgency    = 4
 )
 
 type entry struct {
@@ -76,7 +78,7 @@ type entry struct {
 
 	// While resolving or checking.
 	tries, direct int           // turns to ask so far, and how many are for host alone
-	insistent     bool          // it is no mere scan
+	urgency       int           // how many bursts it may draw on
 	askedAll      bool          // the budget has let a question to all through
 	place         *list.Element // in table.unknown, if it has no host
 }
@@ -110,7 +112,7 @@ func (t *table) want(now roce.Time, ip netip.Addr, doubted roce.Time) {
 	e.wanted = now
 	switch {
 	case e.state == resolving:
-		if e.insistent = true; !e.askedAll && e.host == 0 {
+		if e.urgency = min(e.urgency+1, maxUrgency); !e.askedAll && e.host == 0 {
 			e.tries = 0
 			t.ask(now, e)
 		}
@@ -128,10 +130,10 @@ func (t *table) startAsking(now roce.Time, e *entry, doubted bool) {
 	} else {
 		e.state = resolving
 	}
-	e.tries, e.insistent, e.askedAll = 0, e.host != 0, false
+	e.tries, e.urgency, e.askedAll = 0, 2, false // an address that a host has had is no scan's
 	switch {
 	case e.host == 0:
-		e.direct = 0
+		e.direct, e.urgency = 0, 1
 	case doubted: // the address may have moved, or the host's QPN changed (RFC 4391, section 9.4)
 		e.direct = 1
 	default:
@@ -141,10 +143,7 @@ func (t *table) startAsking(now roce.Time, e *entry, doubted bool) {
 }
 
 func (t *table) ask(now roce.Time, e *entry) {
-	rate := casualRate
-	if e.insistent {
-		rate = insistentRate
-	}
+	rate := limit.Rate{PerSecond: asksPerSecond, Burst: e.urgency * askBurst}
 	switch {
 	case e.tries >= e.direct && t.budget.Take(now, rate, max(t.audience, 1)):
 		e.askedAll = true
