@@ -3,11 +3,9 @@
 package interop
 
 import (
-	"encoding/json"
 	"fmt"
-	"io"
+	"net/netip"
 	"os"
-	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -32,18 +30,31 @@ func (s *scene) restartB(flags ...string) {
 	s.onB = s.b.Daemon(append(s.b.Flags(s.a.IPv4), flags...)...)
 }
 
-// verdict is what doctor must say on one host, and status too unless it takes
-// watching. With no text, neither may complain.
+// verdict is what doctor and status must say on one host. With no text, neither may complain.
 type verdict struct {
-	text    string
-	fails   bool
-	watched bool
+	text  string
+	fails bool
+	// beyondStatus says that only doctor can see it. Status then has a text of its own, or none.
+	beyondStatus bool
+	status       string
+	logged       bool // the daemon must say it too
 }
 
 func fails(text string) verdict { return verdict{text: text, fails: true} }
 func warns(text string) verdict { return verdict{text: text} }
 
-const silent = "silent: ipoibd is not running there"
+func (v verdict) andLogs() verdict { v.logged = true; return v }
+
+// nft adds a rule to one of a host's hooks.
+func nft(h *lab.Host, kind, hook, rule string) {
+	h.Run("nft", fmt.Sprintf("table ip %[2]s { chain c { type %[1]s hook %[2]s priority 100; %[3]s; }; }", kind, hook, rule))
+}
+
+const (
+	silent    = "silent: ipoibd is not running there"
+	oneWay    = "heard, but not answering"
+	rewritten = "NAT or masquerading rewrites the packets"
+)
 
 // The offsets, in bits from the UDP header, of a BTH's destination QPN and of a byte of payload.
 const destQPN, payloadByte = "@th,104,24", "@th,400,8"
@@ -69,7 +80,7 @@ var faults = []struct {
 	},
 	{
 		"a firewall drops what a sends", func(s *scene) { s.b.Drop(lab.RoCE) },
-		fails("heard, but not answering"), fails(silent), "IpoibdPathBroken",
+		fails(oneWay).andLogs(), fails(silent), "IpoibdPathBroken",
 	},
 	{
 		"a firewall drops both directions", func(s *scene) { s.sw.Drop(lab.RoCE) },
@@ -81,11 +92,11 @@ var faults = []struct {
 	},
 	{
 		"b does not list a", func(s *scene) { s.onB.Stop(); s.onB = s.b.Daemon(s.b.Flags(s.b.IPv4)...) },
-		fails(silent), warns("source 192.0.2.1: refused, as neither peers nor allow has that address"), "IpoibdPathBroken",
+		fails(silent), warns("source 192.0.2.1: refused, as neither peers nor allow has that address").andLogs(), "IpoibdPathBroken",
 	},
 	{
 		"the P_Keys differ", func(s *scene) { s.restartB("--pkey", "0x8001") },
-		fails("another P_Key"), fails("another P_Key"), "IpoibdPathBroken",
+		fails("another P_Key").andLogs(), fails("another P_Key"), "IpoibdPathBroken",
 	},
 	{
 		"the Q_Keys differ", func(s *scene) { s.restartB("--qkey", "0x1234") },
@@ -94,10 +105,63 @@ var faults = []struct {
 	{
 		"b is masqueraded", func(s *scene) {
 			s.b.IP("address add 10.0.0.2/24 dev eth0")
-			s.b.Run("nft", "table ip nat { chain out { type nat hook postrouting priority 100; ip saddr 10.0.0.2 snat to "+s.b.IPv4.String()+"; }; }")
+			nft(s.b, "nat", "postrouting", "ip saddr 10.0.0.2 snat to "+s.b.IPv4.String())
 			s.restartB("--bind", "10.0.0.2")
 		},
-		fails("NAT or masquerading rewrites the packets"), fails("NAT is probably in between"), "IpoibdPathBroken",
+		fails(rewritten).andLogs(), fails("NAT is probably in between"), "IpoibdPathBroken",
+	},
+	{
+		"b masquerades all that it sends, and changes only ports", func(s *scene) {
+			nft(s.b, "nat", "postrouting", "oifname eth0 masquerade fully-random")
+			s.restartB()
+		},
+		fails(rewritten).andLogs(), fails(oneWay).andLogs(), "IpoibdPathBroken",
+	},
+	{
+		"b masquerades all but the daemon's packets", func(s *scene) {
+			nft(s.b, "nat", "postrouting", "udp dport 4791 return; oifname eth0 masquerade fully-random")
+			s.restartB()
+		},
+		verdict{}, verdict{}, "",
+	},
+	{
+		"a's own firewall refuses both directions", func(s *scene) {
+			nft(s.a, "filter", "output", "udp dport 4791 drop")
+			s.a.Drop(lab.RoCE)
+		},
+		verdict{text: "dropped as underlay_error", fails: true, beyondStatus: true, status: silent}, fails(silent), "IpoibdPathBroken",
+	},
+	{
+		"a's underlay takes no packets", func(s *scene) {
+			s.a.Shape("eth0", "8bit", 1<<30)
+			s.a.Start("ping", "-q", "-i0.2", "-s65000", "-w120", s.b.Overlay4.String())
+		},
+		verdict{text: "eth0 sends nothing", fails: true, beyondStatus: true, status: silent}, fails(silent), "IpoibdPathBroken",
+	},
+	{
+		"a routes b's underlay address into the link, with a strict rp_filter", func(s *scene) {
+			s.a.Sysctl("net.ipv4.conf.all.rp_filter", "1")
+			s.a.IP("route add %s dev ib0", s.b.IPv4)
+		},
+		verdict{text: "leads into ib0", fails: true, beyondStatus: true, status: silent}, verdict{text: ": peer 192.0.2.1", fails: true}, "IpoibdPathBroken",
+	},
+	{
+		"b has a smaller MTU, which is no fault", func(s *scene) {
+			s.restartB("--mtu", "9000")
+			s.a.Start("ping", "-q", "-i0.2", "-s20000", "-w120", s.b.Overlay4.String())
+		},
+		verdict{}, verdict{}, "",
+	},
+	{
+		"VRRP moves an address, which is no fault", func(s *scene) {
+			virtual := netip.MustParseAddr("198.51.100.100")
+			s.a.IP("address add %s/24 dev ib0", virtual)
+			_ = s.b.Ping(virtual, 100)
+			s.b.IP("address add %s/24 dev ib0", virtual)
+			s.onB.AwaitOutput("duplicate address", 10*time.Second)
+			s.a.IP("address del %s/24 dev ib0", virtual)
+		},
+		verdict{}, verdict{}, "",
 	},
 	{
 		"a listed name does not exist", func(s *scene) { s.restartB("--peer", "c.invalid") },
@@ -137,7 +201,7 @@ var faults = []struct {
 			s.b.Drop(lab.RoCE + " udp length > 800 " + lab.Every(10))
 			s.a.Start("ping", "-q", "-i0.05", "-s40000", "-w120", s.b.Overlay4.String())
 		},
-		verdict{text: "the underlay loses packets", watched: true}, verdict{}, "IpoibdPacketLoss",
+		verdict{text: "the underlay loses packets", beyondStatus: true}, verdict{}, "IpoibdPacketLoss",
 	},
 	{
 		"a few of a's packets are damaged", func(s *scene) {
@@ -159,7 +223,7 @@ func TestEachFaultIsDiagnosed(t *testing.T) {
 		if err := s.a.Ping(s.b.Overlay4, 100); err != nil {
 			t.Fatal(err)
 		}
-		s.healthy = s.scrape(t)
+		s.healthy = scrape(t, s.onA, s.onB)
 		f.induce(s)
 		scenes[i] = s
 	}
@@ -170,11 +234,11 @@ func TestEachFaultIsDiagnosed(t *testing.T) {
 		examining.Go(func() {
 			t.Run(f.name, func(t *testing.T) {
 				s := scenes[i]
-				began, before := time.Now(), s.scrape(t)
+				began, before := time.Now(), scrape(t, s.onA, s.onB)
 				lab.Eventually(t, 20*time.Second, func() error { return f.a.check(s.onA) })
 				lab.Eventually(t, 20*time.Second, func() error { return f.b.check(s.onB) })
 				time.Sleep(6*time.Second - time.Since(began)) // a silent peer is asked every 5 s
-				wantAlert(t, f.alert, s.healthy, before, s.scrape(t), time.Since(began))
+				wantAlerts(t, f.alert, 1, s.healthy, before, scrape(t, s.onA, s.onB), time.Since(began))
 			})
 		})
 	}
@@ -213,70 +277,15 @@ func (v verdict) check(d *lab.Daemon) error {
 	for _, command := range []string{"doctor", "status"} {
 		out, err := d.Host.Try("/proc/"+strconv.Itoa(d.PID())+"/exe", command)
 		text := v.text
-		if command == "status" && v.watched {
-			text = ""
+		if command == "status" && v.beyondStatus {
+			text = v.status
 		}
 		if !strings.Contains(out, text) || complaint.MatchString(out) != (text != "") || (err != nil) != (v.fails && command == "doctor") {
 			return fmt.Errorf("want %+v from %s on %s; got error %w and:\n%s", v, command, d.Host.Name, err, out)
 		}
 	}
+	if v.logged && strings.Count(d.Output(), v.text) != 1 || v.text == "" && strings.Contains(d.Output(), "do not get through") {
+		return fmt.Errorf("want %+v, and once at most, in the log of %s:\n%s", v, d.Host.Name, d.Output())
+	}
 	return nil
-}
-
-// scrape returns the samples of both daemons, labelled as Prometheus would.
-func (s *scene) scrape(t *testing.T) map[string]float64 {
-	samples := map[string]float64{}
-	for name, d := range map[string]*lab.Daemon{"a": s.onA, "b": s.onB} {
-		target := fmt.Sprintf(`{job="ipoibd",instance="%s:9791"`, name)
-		if samples["up"+target+"}"] = 0; !d.Running() {
-			continue
-		}
-		samples["up"+target+"}"] = 1
-		response, err := d.Host.HTTP().Get("http://127.0.0.1:9791/metrics")
-		if err != nil {
-			t.Fatal(err)
-		}
-		page, _ := io.ReadAll(response.Body)
-		_ = response.Body.Close()
-		for _, m := range regexp.MustCompile(`(?m)^(ipoibd_\w+)\{(.*) (\S+)$`).FindAllStringSubmatch(string(page), -1) {
-			samples[m[1]+target+","+m[2]], _ = strconv.ParseFloat(m[3], 64)
-		}
-	}
-	return samples
-}
-
-// wantAlert has the real rules judge half an hour in which all goes on as it did between two scrapes.
-func wantAlert(t *testing.T, alert string, healthy, before, after map[string]float64, apart time.Duration) {
-	type series struct {
-		Series string `json:"series"`
-		Values string `json:"values"`
-	}
-	var inputs []series
-	for name, value := range after {
-		step := 0.0
-		if strings.Contains(name, "_total{") || strings.Contains(name, "connecting_seconds") {
-			step = max(value-before[name], 0) / apart.Minutes()
-		}
-		inputs = append(inputs, series{name, fmt.Sprintf("%f+%fx30", value, step)})
-	}
-	for name := range healthy {
-		if _, still := after[name]; !still {
-			inputs = append(inputs, series{name, fmt.Sprintf("%f stale", healthy[name])})
-		}
-	}
-	encoded, _ := json.Marshal(inputs)
-	rules, _ := filepath.Abs("../packaging/alerts.yaml")
-	firing := ""
-	if alert != "" {
-		firing = fmt.Sprintf(`{labels: '{alertname="%s"}', value: 1}`, alert)
-	}
-	file := filepath.Join(t.TempDir(), "test.yaml")
-	writeReadable(t, file, fmt.Sprintf(`
-rule_files: [%q]
-tests:
-  - interval: 1m
-    input_series: %s
-    promql_expr_test: [{expr: 'count by (alertname) (ALERTS)', eval_time: 30m, exp_samples: [%s]}]
-`, rules, encoded, firing))
-	lab.NewHost(t, "prometheus").Run("promtool", "test", "rules", file)
 }

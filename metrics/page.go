@@ -51,7 +51,7 @@ func render(out expfmt.Encoder, source Source, process prometheus.Gatherer) erro
 }
 
 func (e exposition) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	format := expfmt.Negotiate(r.Header)
+	format := expfmt.NegotiateAccept(r.Header, expfmt.DefaultAcceptedFormats()...)
 	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
 	defer cancel()
 	end := excuse(ctx)

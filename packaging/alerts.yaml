@@ -164,7 +164,7 @@ groups:
 
       - alert: IpoibdBadPackets
         expr: |
-          sum without (direction, reason) (rate(ipoibd_dropped_packets_total{reason=~"wrong_path|unexpected_opcode|invalid_request|bad_mad|bad_frame|gid_mismatch"}[5m])) > 0
+          sum without (direction, reason) (rate(ipoibd_dropped_packets_total{reason=~"wrong_path|unexpected_opcode|invalid_request|bad_mad|bad_frame|bad_offload|gid_mismatch"}[5m])) > 0
           unless on (job, instance, device) ipoibd:failing_peer
         for: 15m
         labels: {severity: info}

@@ -78,8 +78,10 @@ func examineDaemons(ctx context.Context, daemons []ipoib.Status, unasked error) 
 	if unasked != nil {
 		return []doctor.Finding{{Check: "daemon", Verdict: doctor.Warn, Detail: "its links were not examined", Fix: oneLine(unasked.Error())}}
 	}
-	const watch = 500 * time.Millisecond
-	time.Sleep(watch)
+	select {
+	case <-time.After(doctor.WatchTime(daemons)):
+	case <-ctx.Done():
+	}
 	later, _ := control.QueryAll(ctx)
 	for n, d := range daemons {
 		var trends []doctor.Finding

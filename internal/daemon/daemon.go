@@ -136,6 +136,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 		return err
 	}
 	d.plane.start()
+	d.closers = append(d.closers, startAdvisor(d.Log, d.reporter.of(d.plane)))
 	d.problems.report(d.Log)
 	for _, i := range d.ifaces {
 		d.Log.Info("interface ready", zap.String("interface", i.name), zap.Int("mtu", i.state.MTU),

@@ -8,6 +8,7 @@
 //	             completion. It reads a socket of every GID and at most one queue
 //	             of every TUN, and writes to any.
 //	journal      Writes the log on behalf of workers, which never wait for it.
+//	advisor      Looks at the status now and then, and logs what keeps hosts apart.
 //	resolver     Looks up the peers that are given by name.
 //
 // Whichever worker finds work for the control plane does it, and the others go

@@ -81,6 +81,7 @@ func (e *exam) run(ctx context.Context) (_ []Finding, err error) {
 	e.checkRDMA()
 	e.checkSocket()
 	for _, a := range e.devices() {
+		e.checkQueue(a)
 		e.checkOffloads(a)
 		e.checkMTU(a)
 	}

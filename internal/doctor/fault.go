@@ -62,6 +62,10 @@ type fault struct {
 
 const natFix = "RoCEv2 cannot cross NAT: use addresses that the hosts reach directly, exempt the UDP port from masquerading, or bind to a tunnel"
 
+func oneWayFix(port uint16) string {
+	return fmt.Sprintf("let UDP port %d out of this host and in there, at every firewall on the way and without masquerading; run ipoibd doctor there", port)
+}
+
 // refusalFaults are what it means when all of a source's packets are refused, the most telling first.
 var refusalFaults = []struct{ reason, what, fix string }{
 	{"pkey_violation", "refused for another P_Key", "give every host the same pkey, with the top bit set on at least one of each pair"},
@@ -88,16 +92,13 @@ func (l *link) faultOf(p Peer) fault {
 	}
 	switch {
 	case p.OneWay():
-		return fault{
-			Fail, "heard, but not answering: packets from this host to there are lost, and those from there arrive",
-			fmt.Sprintf("let UDP port %d out of this host and in there, at every firewall on the way; run ipoibd doctor there", l.port),
-		}
+		return fault{Fail, "heard, but not answering: packets from this host to there are lost, and those from there arrive", oneWayFix(l.port)}
 	case !p.Listed:
 		return fault{}
 	case !p.Local.IsValid():
 		return fault{Fail, "this host has no underlay address of that IP version", "add one, or correct bind"}
-	case isBehindNAT(p.Local) && !isBehindNAT(p.Address) && !p.Address.Is6():
-		return fault{Warn, "silent, and public while this host's address is private, so NAT is probably in between", natFix}
+	case crossesNAT(p) && !l.heardAcross:
+		return fault{Warn, "never heard from, and public while this host's address is private: unless it is off, NAT is probably in between", natFix}
 	}
 	return fault{
 		Warn, "silent: ipoibd is not running there, refuses us, or its packets to this host are lost",
@@ -130,5 +131,10 @@ func (l *link) flawOf(p Peer) fault {
 
 // carrierNAT is RFC 6598's shared address space.
 var carrierNAT = netip.MustParsePrefix("100.64.0.0/10")
+
+// crossesNAT goes by the addresses alone, so it is only a guess.
+func crossesNAT(p Peer) bool {
+	return p.Address.Is4() && isBehindNAT(p.Local) && !isBehindNAT(p.Address)
+}
 
 func isBehindNAT(a netip.Addr) bool { return a.Is4() && a.IsPrivate() || carrierNAT.Contains(a) }

@@ -25,12 +25,24 @@ func Diagnose(s ipoib.Status) (findings []Finding) {
 	return findings
 }
 
+// Barriers returns that part of the diagnosis where something stands between
+// hosts that are running: a refusal, a one-way path or NAT.
+func Barriers(s ipoib.Status) []Finding {
+	fixes := []string{oneWayFix(s.Port)}
+	for _, r := range refusalFaults {
+		fixes = append(fixes, r.fix)
+	}
+	return slices.DeleteFunc(Diagnose(s), func(f Finding) bool { return !slices.Contains(fixes, f.Fix) })
+}
+
 // link is one interface of a running daemon, and what has been found wrong with it.
 type link struct {
 	*ipoib.InterfaceStatus
 	port     uint16
 	gids     []ipoib.GIDStatus
 	findings []Finding
+	// heardAcross says that a public peer has reached our private address, so no NAT hides it.
+	heardAcross bool
 }
 
 func (l *link) report(v Verdict, detail, fix string) {
@@ -63,6 +75,7 @@ func (l *link) checkPeers() {
 	peers := PeersOf(l.InterfaceStatus)
 	listed := slices.ContainsFunc(peers, func(p Peer) bool { return p.Listed })
 	alone := !slices.ContainsFunc(peers, func(p Peer) bool { return p.Reachable && (p.Listed || !listed) })
+	l.heardAcross = slices.ContainsFunc(peers, func(p Peer) bool { return crossesNAT(p) && p.SilentSeconds != nil })
 	switch {
 	case len(peers) > 0:
 	case len(l.UnresolvedNames) > 0:

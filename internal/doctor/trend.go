@@ -2,6 +2,8 @@ package doctor
 
 import (
 	"fmt"
+	"slices"
+	"time"
 
 	"ipoibd/ipoib"
 )
@@ -12,6 +14,21 @@ var dropFixes = map[string]string{
 	"socket_full":      "raise net.core.rmem_max, or give the daemon more CPU",
 	"underlay_stalled": "the underlay device takes no packets: look for pause frames (ethtool -S) and a slow qdisc (tc -s qdisc)",
 	"underlay_error":   "a firewall on this host probably refuses the daemon's packets: let its UDP port out",
+}
+
+// WatchTime returns how far apart the snapshots for [Trends] must be. A silent peer
+// is sent one packet in 5 s, so it takes that long to see that this host drops it.
+func WatchTime(daemons []ipoib.Status) time.Duration {
+	for _, d := range daemons {
+		for n := range d.Interfaces {
+			i := &d.Interfaces[n]
+			dropped := slices.ContainsFunc(i.Counters.Drops, func(d ipoib.Drop) bool { return d.Packets > 0 && dropFixes[d.Reason] != "" })
+			if dropped && !slices.ContainsFunc(i.Peers, func(p ipoib.PeerStatus) bool { return p.Reachable }) {
+				return 6 * time.Second
+			}
+		}
+	}
+	return 500 * time.Millisecond
 }
 
 // Trends returns what has gone wrong between two snapshots of one daemon.

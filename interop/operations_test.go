@@ -1,0 +1,170 @@
+//go:build interop
+
+package interop
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"ipoibd/internal/lab"
+)
+
+// examples returns the fenced blocks in one section of operations.md.
+func examples(t *testing.T, heading string) (blocks []string) {
+	t.Helper()
+	page, err := os.ReadFile("../docs/operations.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, section, _ := strings.Cut(string(page), "\n## "+heading+"\n")
+	section, _, _ = strings.Cut(section, "\n## ")
+	for _, m := range regexp.MustCompile("(?s)```\\w+\n(.*?)```").FindAllStringSubmatch(section, -1) {
+		blocks = append(blocks, m[1])
+	}
+	if len(blocks) == 0 {
+		t.Fatalf("operations.md has no example under %q", heading)
+	}
+	return blocks
+}
+
+// A server is a host on which the manual's commands run. A directory stands in for
+// /etc/ipoibd, and the test for systemd.
+type server struct {
+	*lab.Host
+	t      *testing.T
+	etc    string
+	daemon *lab.Daemon
+}
+
+func newServers(t *testing.T, n int) (servers []*server) {
+	for _, h := range lab.NewSwitch(t, lab.Link{}).AddHosts(n) {
+		servers = append(servers, &server{Host: h, t: t, etc: t.TempDir()})
+	}
+	return servers
+}
+
+func (s *server) write(config string) {
+	writeReadable(s.t, s.etc+"/ipoibd.yaml", strings.ReplaceAll(config, "/etc/ipoibd", s.etc))
+}
+
+// configure writes a file that lists the peers.
+func (s *server) configure(peers ...*server) {
+	var list []string
+	for _, p := range peers {
+		list = append(list, p.IPv4.String())
+	}
+	s.write(fmt.Sprintf("peers: [%s]\npersist: true\ninterfaces: [{addresses: %s/24}]\n", strings.Join(list, ", "), s.Overlay4))
+}
+
+func (s *server) run(script string) {
+	s.t.Helper()
+	for part := range strings.SplitSeq(regexp.MustCompile(`(?m)^sudo (systemctl .*) ipoibd$`).ReplaceAllString(script, "\x00$1\x00"), "\x00") {
+		switch part {
+		case "systemctl enable --now":
+			s.daemon = s.Daemon("--config", s.etc+"/ipoibd.yaml")
+		case "systemctl disable --now":
+			s.daemon.Stop()
+		case "systemctl restart":
+			s.daemon.Restart()
+		case "systemctl reload":
+			s.reload()
+		default:
+			// The user ipoibd exists only where the package is installed.
+			part = strings.NewReplacer("sudo ", "", "/etc/ipoibd", s.etc, "-g ipoibd", "-g root").Replace(part)
+			s.Run("env", "-C", s.etc, "PATH="+filepath.Dir(lab.Binary(s.t))+":"+os.Getenv("PATH"), "sh", "-ec", part)
+		}
+	}
+}
+
+func (s *server) reload() {
+	s.t.Helper()
+	reloads := func() int { return strings.Count(s.daemon.Output(), "configuration reloaded") }
+	before := reloads()
+	s.daemon.Signal(syscall.SIGHUP)
+	lab.Eventually(s.t, 10*time.Second, func() error {
+		if reloads() == before || strings.Contains(s.daemon.Output(), "need a restart") {
+			return fmt.Errorf("%s did not apply the change", s.Name)
+		}
+		return nil
+	})
+}
+
+func startAll(servers ...*server) {
+	for _, s := range servers {
+		s.configure(servers...)
+		s.run("sudo systemctl enable --now ipoibd")
+	}
+}
+
+func wantPing(t *testing.T, from *lab.Host, to netip.Addr, answered bool) {
+	t.Helper()
+	limit := 500 * time.Millisecond
+	if answered {
+		limit = 10 * time.Second
+	}
+	if err := from.PingWithin(to, 1400, limit); (err == nil) != answered {
+		t.Fatalf("want an answer from %s to %s: %t; got error %v", to, from.Name, answered, err)
+	}
+}
+
+func TestManualAddsAndRemovesAHost(t *testing.T) {
+	t.Parallel()
+	all, adding := newServers(t, 3), examples(t, "Adding a host")
+	old, added := all[:2], all[2]
+	startAll(old...)
+	for _, s := range old {
+		s.configure(all...)
+		s.run(adding[0])
+	}
+	added.configure(all...)
+	added.run(adding[1])
+	wantPing(t, added.Host, old[0].Overlay4, true)
+
+	for _, s := range old {
+		s.configure(old...)
+		s.reload()
+	}
+	wantPing(t, added.Host, old[0].Overlay4, false)
+	added.run(examples(t, "Removing a host")[0])
+	if links := added.IP("link"); strings.Contains(links, "ib0") {
+		t.Errorf("the interface is left:\n%s", links)
+	}
+	wantPing(t, old[1].Host, old[0].Overlay4, true)
+}
+
+func TestManualRoutesContainersThroughAFirewall(t *testing.T) {
+	t.Parallel()
+	servers, routing := newServers(t, 2), examples(t, "Routing for containers")
+	var containers []*lab.Host
+	for i, s := range servers {
+		s.Run("nft", `table inet filter {
+			chain input { type filter hook input priority 0; policy drop; ct state established accept; iif lo accept; }
+			chain forward { type filter hook forward priority 0; policy drop; }
+		}`)
+		nft(s.Host, "nat", "postrouting", "oifname eth0 masquerade fully-random")
+		c := lab.NewHost(t, fmt.Sprint("container", i+1))
+		lab.Cable(s.Host, "veth0", c, "eth0", lab.Link{})
+		s.IP("address add 10.0.%d.1/24 dev veth0", i+1)
+		c.IP("address add 10.0.%d.2/24 dev eth0", i+1)
+		c.IP("route add default via 10.0.%d.1", i+1)
+		containers = append(containers, c)
+	}
+	startAll(servers...)
+	wantPing(t, servers[0].Host, servers[1].Overlay4, false)
+
+	mirror := strings.NewReplacer("100.1/", "100.2/", "100.2}", "100.1}", "10.0.2.", "10.0.1.")
+	for i, config := range []string{routing[0], mirror.Replace(routing[0])} {
+		servers[i].run(strings.Join(examples(t, "Firewall rules"), ""))
+		servers[i].write(config)
+		servers[i].run(routing[1])
+	}
+	wantPing(t, servers[0].Host, servers[1].Overlay4, true)
+	wantPing(t, containers[0], netip.MustParseAddr("10.0.2.2"), true)
+}
