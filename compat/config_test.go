@@ -28,6 +28,9 @@ type config struct {
 
 func (c config) String() string { return fmt.Sprintf("flags %q and file %q", c.flags, c.file) }
 
+// workersHere is a remark on what this machine would run, and no part of the config.
+var workersHere = regexp.MustCompile(`(?m)^(workers: \w+) # .*`)
+
 // check returns the lines that a version prints for the config. Warnings are left out.
 func (c config) check(t *testing.T, r lab.Release, dir string) ([]string, error) {
 	args := append([]string{"check"}, c.flags...)
@@ -36,7 +39,7 @@ func (c config) check(t *testing.T, r lab.Release, dir string) ([]string, error)
 		args = append(args, "--config", "ipoibd.yaml")
 	}
 	out, err := run(dir, r.Binary, args...)
-	return strings.Split(strings.TrimSpace(out), "\n"), err
+	return strings.Split(strings.TrimSpace(workersHere.ReplaceAllString(out, "$1")), "\n"), err
 }
 
 // configBreaks also returns the configs that the release accepts, since it promises nothing for the others.

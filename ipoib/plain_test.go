@@ -26,6 +26,7 @@ type plainPeer struct {
 	reject       mad.Reason // its answer to every REQ, if any
 	withholdsRTU bool
 	notReady     bool // it answers data with an RNR NAK, of the longest time
+	deaf         bool // it ignores REQs
 	reqs         int
 	// got lists the QPN at which each IP packet arrived.
 	got []roce.QPN
@@ -58,6 +59,8 @@ func (p *plainPeer) receive(t *roce.Train) bool {
 			if a, _ := frame.ParseARP(body); a.Op == frame.ARPRequest && slices.Contains(p.addresses, a.TargetIP) {
 				p.arp(frame.ARPReply, a.TargetIP, a.SenderIP)
 			}
+		case open && (packet.Opcode == roce.OpSendMiddle || packet.Opcode == roce.OpSendLast):
+			p.send(roce.Packet{Opcode: roce.OpAcknowledge, DestQPN: remote, Syndrome: roce.ACK, PSN: packet.PSN})
 		case kind != frame.TypeIPv4:
 		case open && p.notReady:
 			p.send(roce.Packet{Opcode: roce.OpAcknowledge, DestQPN: remote, Syndrome: roce.RNRNAK, PSN: packet.PSN})
@@ -74,7 +77,10 @@ func (p *plainPeer) receive(t *roce.Train) bool {
 func (p *plainPeer) receiveMAD(datagram []byte) {
 	switch m, _ := mad.Parse(datagram); m := m.(type) {
 	case *mad.REQ:
-		if p.reqs++; p.reject != 0 {
+		if p.reqs++; p.deaf {
+			return
+		}
+		if p.reject != 0 {
 			p.manage(&mad.REJ{Header: m.Reply(), Reason: p.reject})
 			return
 		}
@@ -164,6 +170,29 @@ func TestLinuxStylePeerRestartsAndDials(t *testing.T) {
 	ours = p.dial() + 1
 	p.carry(1600 * time.Millisecond)
 	p.wantCarried("after the restart", 0, ours)
+}
+
+// A Linux-style peer's own connection only receives, so it says nothing of the
+// size at which ours is being dialled.
+func TestADialFollowsAPathMTUThatFallsMeanwhile(t *testing.T) {
+	s := newSegment(t)
+	h := s.add(jumbo)
+	p := newPlainPeer(h)
+	p.prefix, p.deaf = mad.PrefixLinux, true
+	s.passes = func(t *roce.Train) bool { return t.Segment <= 1472 && p.receive(t) }
+	p.dial()
+	p.carry(0)
+	h.write(0, h.udp(netip.MustParseAddr("198.51.100.255"), 1, 4000)) // which has the path checked
+	if s.run(2 * time.Second); !h.reported(ipoib.PathMTUChanged) {
+		t.Fatalf("the narrow hop went unnoticed: %+v", h.link().Peers[0])
+	}
+	p.deaf = false
+	p.carry(3 * time.Second)
+	p.got = nil
+	h.write(0, h.udp(plainOverlay, 1, 4000))
+	if s.run(0); len(p.got) != 1 {
+		t.Errorf("a large packet did not pass: %+v", h.link().Peers[0])
+	}
 }
 
 func TestPlainPeerOpensASecondConnectionWithDataOutstanding(t *testing.T) {

@@ -3,7 +3,8 @@
 //
 // Toward any peer a [QP] speaks standard RC, with go-back-N and DCQCN. When both
 // ends have agreed on [Config.Selective], it also keeps packets that arrive out
-// of order and resends only those that were lost.
+// of order and resends only those that were lost. An [RDMA] adds READ and
+// WRITE to a standard QP.
 //
 // The package does no I/O, starts no goroutine, takes no lock, reads no clock,
 // and imports only roce. Its caller drives each QP:

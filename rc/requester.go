@@ -14,9 +14,10 @@ type requester struct {
 	queue    sendQueue
 	segments segmenter
 	flight   flight
-	unasked  int  // bytes sent since the last AckReq
-	pinned   int  // memory of the messages that have left the queue and are unacknowledged
-	sharing  bool // it counts among the pool's senders
+	unasked  int    // bytes sent since the last AckReq
+	pinned   int    // memory of the messages that have left the queue and are unacknowledged
+	sharing  bool   // it counts among the pool's senders
+	reth     []byte // set while an [RDMA]'s message is a WRITE
 
 	loss  lossState
 	retry retryState
@@ -272,7 +273,9 @@ func (rq *requester) resendTail(t *burst) bool {
 // to keep it sliding.
 func (rq *requester) emit(t *burst, s *segment, i int, ask bool) bool {
 	size := int(s.length) + rq.overhead
-	s.describe(&t.packet)
+	if s.describe(&t.packet); rq.reth != nil {
+		asWrite(&t.packet, rq.reth)
+	}
 	t.packet.PSN = rq.flight.oldest.Add(i)
 	ask = ask || rq.flight.bytes+size >= t.window || t.sent+size >= t.paced || rq.unasked+size >= t.window/4
 	t.packet.AckReq = ask

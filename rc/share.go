@@ -54,17 +54,17 @@ func (p *Pool) holdShare() int {
 
 // receivers are the responders of a pool that keep buffers while they wait for packets.
 type receivers struct {
-	list      []*responder
+	first     *responder // the rest follow by their accounts
 	bytes     int
 	reclaimAt roce.Time
 }
 
 // receiveAccount is a responder's entry among them.
 type receiveAccount struct {
-	bytes   int
-	index   int       // in the list, if bytes is not 0
-	movedAt roce.Time // of the last packet in sequence, or when it began to wait
-	begunAt roce.Time // of its oldest unfinished message
+	bytes      int
+	prev, next *responder // if bytes is not 0
+	movedAt    roce.Time  // of the last packet in sequence, or when it began to wait
+	begunAt    roce.Time  // of its oldest unfinished message
 }
 
 // update records that r now keeps so many bytes.
@@ -72,12 +72,20 @@ func (rs *receivers) update(r *responder, bytes int) {
 	a := &r.account
 	switch {
 	case a.bytes == 0 && bytes > 0:
-		a.index, rs.list = len(rs.list), append(rs.list, r)
+		if a.prev, a.next = nil, rs.first; a.next != nil {
+			a.next.account.prev = r
+		}
+		rs.first = r
 	case a.bytes > 0 && bytes == 0:
-		end := len(rs.list) - 1
-		last := rs.list[end]
-		rs.list[a.index], last.account.index = last, a.index
-		rs.list[end], rs.list = nil, rs.list[:end]
+		if a.next != nil {
+			a.next.account.prev = a.prev
+		}
+		if a.prev != nil {
+			a.prev.account.next = a.next
+		} else {
+			rs.first = a.next
+		}
+		a.prev, a.next = nil, nil
 	}
 	rs.bytes += bytes - a.bytes
 	a.bytes = bytes
@@ -89,8 +97,9 @@ func (rs *receivers) reclaim(now roce.Time, needy *responder) {
 		return
 	}
 	rs.reclaimAt = now.Add(reclaimInterval)
-	for i := len(rs.list) - 1; i >= 0; i-- { // backwards, since entries leave
-		r := rs.list[i]
+	for next := rs.first; next != nil; {
+		r := next
+		next = r.account.next // before r leaves the list
 		waited, age := now.Sub(r.account.movedAt), now.Sub(r.account.begunAt)
 		if r != needy && (waited >= abandonAfter || age >= forgetAfter) {
 			r.release(waited >= forgetAfter)

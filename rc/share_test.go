@@ -54,8 +54,8 @@ func inCrowds(t *testing.T, test func(c *crowd, troubled []*QP)) {
 					c.pool.Put(m)
 				}
 			}
-			if p := c.pool; p.InUse() != 0 || p.senders != 0 || p.receivers.bytes != 0 || len(p.receivers.list) != 0 {
-				t.Errorf("after Close: %d bytes, %d senders, %d receivers", p.InUse(), p.senders, len(p.receivers.list))
+			if p := c.pool; p.InUse() != 0 || p.senders != 0 || p.receivers.bytes != 0 || p.receivers.first != nil {
+				t.Errorf("after Close: %d bytes, %d senders, %d bytes of receivers", p.InUse(), p.senders, p.receivers.bytes)
 			}
 		})
 	}

@@ -135,12 +135,13 @@ func DefaultInterface(name string) Interface {
 	return Interface{Name: name, Mode: Connected, MTU: MaxMTU, PKey: roce.DefaultPKey, QKey: 0xb1b}
 }
 
-// WorkerCount is the number of data-path workers to run. A connection belongs
-// to one worker, so more workers than connections would have nothing to own.
+// WorkerCount is the number of data-path workers to run. They share the
+// connections to all peers.
 func (c Config) WorkerCount() int {
-	n := c.Workers
-	if n == 0 {
-		n = runtime.GOMAXPROCS(0) / 2 // the kernel's share of the work needs the rest
+	if c.Workers != 0 {
+		return c.Workers
 	}
-	return max(1, min(n, c.Connections, MaxWorkers))
+	// The kernel's share of the work needs the other CPUs, and each worker has buffers of its own.
+	const enough = 4
+	return max(1, min(runtime.GOMAXPROCS(0)/2, max(enough, c.Connections), MaxWorkers))
 }

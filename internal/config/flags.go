@@ -26,7 +26,7 @@ type Flags struct {
 	Mode        *string `placeholder:"MODE" complete:"connected datagram" help:"connected or datagram (default: connected)."`
 	Persist     *bool   `negatable:"" help:"Keep the interface, with its addresses and routes, when the daemon ends (default: off)."`
 	Connections *string `placeholder:"1-16" help:"Connections per peer (default: 1)."`
-	Workers     *string `placeholder:"0-16" help:"Data-path workers, at most one per connection (default: 0, by CPU count)."`
+	Workers     *string `placeholder:"0-16" help:"Data-path workers, which share all connections (default: 0, by CPU count)."`
 	CNPDSCP     *string `name:"cnp-dscp" placeholder:"0-63" help:"DSCP of congestion notifications (default: 48)."`
 	Priority    *string `placeholder:"N" help:"Socket priority, for sites that classify by VLAN priority (default: 0)."`
 	MaxRate     *string `placeholder:"RATE" help:"Cap on the rate of each connection, such as 2gbit; a peer can get that times --connections (default: none)."`

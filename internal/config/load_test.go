@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -310,7 +311,11 @@ func TestEveryFlagIsRead(t *testing.T) {
 }
 
 func TestWorkerCount(t *testing.T) {
-	for _, c := range []struct{ workers, connections, want int }{{0, 1, 1}, {4, 16, 4}, {16, 3, 3}} {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
+	for _, c := range []struct{ cpus, workers, connections, want int }{
+		{1, 0, 1, 1}, {2, 0, 4, 1}, {6, 0, 1, 3}, {64, 0, 1, 4}, {64, 0, 8, 8}, {2, 4, 16, 4}, {2, 16, 3, 16},
+	} {
+		runtime.GOMAXPROCS(c.cpus)
 		if got := (Config{Workers: c.workers, Connections: c.connections}).WorkerCount(); got != c.want {
 			t.Errorf("%+v: got %d", c, got)
 		}

@@ -15,6 +15,7 @@ var (
 	errFlowOrder = errors.New("a flow was reordered")
 	errLane      = errors.New("a lane has two established connections")
 	errLeak      = errors.New("buffers leaked")
+	errIsolation = errors.New("a healthy host paid for another's trouble")
 	errForeign   = errors.New("a foreign peer was sent what it cannot take")
 )
 
@@ -27,7 +28,7 @@ var (
 
 const (
 	// recoveryLimit has room for the slowest case, a foreign peer's timers on
-	// top of a path that must be probed. Tighter bounds have tests of their own.
+	// top of a path whose MTU must be searched. Tighter bounds have tests of their own.
 	recoveryLimit = 20 * time.Second
 	roundTime     = 250 * time.Millisecond
 	// drainTime lets a lane that no round has used finish its resends.

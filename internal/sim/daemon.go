@@ -10,6 +10,17 @@ import (
 	"ipoibd/roce"
 )
 
+// The source ports of every host.
+const (
+	signalPort uint16 = 0xc100 + iota
+	datagramPort
+	silentPort
+	firstLanePort uint16 = 0xc000
+)
+
+// maxChecked is the longest peer list whose lanes are checked at every step, which reads the whole list.
+const maxChecked = 64
+
 // daemon drives an [ipoib.Device] as ipoibd does.
 type daemon struct {
 	host    *host
@@ -31,7 +42,10 @@ func newDaemon(h *host) *daemon {
 	}
 	gid := ipoib.GIDEntry{Address: netip.PrefixFrom(h.underlay, 24), Device: "eth0", MTU: h.linkMTU, Links: []int{0}}
 	for lane := range uint16(mad.MaxLanes) {
-		gid.Ports = append(gid.Ports, 0xc000+lane)
+		gid.Ports = append(gid.Ports, firstLanePort+lane)
+	}
+	if h.limits == nil || !h.limits.oneSocket {
+		gid.SignalPort, gid.DatagramPort, gid.SilentPort = signalPort, datagramPort, silentPort
 	}
 	device.SetGIDs(s.now, []ipoib.GIDEntry{gid})
 	device.SetInterface(s.now, 0, ipoib.Interface{Up: true, MTU: h.mtu, Addresses: []netip.Prefix{netip.PrefixFrom(h.overlay, 16)}})
@@ -92,7 +106,7 @@ func (d *daemon) readEvents() {
 			s.logf("%v: %s: %v lane %d, path MTU %d, cause %v", d.host, e.Kind, e.Peer, e.Lane, e.PathMTU, e.Cause)
 		}
 		// Nothing else adds an established connection, so this covers every step.
-		if e.Kind == ipoib.Connected {
+		if e.Kind == ipoib.Connected && len(d.host.peers) <= maxChecked {
 			s.checkLanes(d.host, s.fabric.byGID[roce.GIDOf(e.Peer)])
 		}
 	}

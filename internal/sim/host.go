@@ -30,6 +30,8 @@ type settings struct {
 	// Broadcasts go to group if it is set, and otherwise to each of peers.
 	group netip.Addr
 	peers []netip.Addr
+	// limits, if set, are those of the machine under an ipoibd.
+	limits *limits
 }
 
 // stack is one run of a host's software.
@@ -67,7 +69,8 @@ type host struct {
 	underlay, overlay netip.Addr
 	gid               roce.GID
 
-	stack    stack // nil while the host is off
+	stack    stack    // nil while the host is off
+	machine  *machine // nil if the host has no limits
 	stopping bool
 	nextTurn roce.Time
 }
@@ -100,7 +103,11 @@ func (h *host) connects() bool { return h.kind != refuser && !h.datagram }
 func (h *host) start() {
 	h.sim.logf("%v starts: QPN %d, MTU %d on %d, %d lanes, %d workers, datagram mode %v", h, h.qpn, h.mtu, h.linkMTU, h.lanes, h.workers, h.datagram)
 	if h.stopping = false; h.kind == ipoibd {
-		h.stack = newDaemon(h)
+		d := newDaemon(h)
+		if h.stack = d; h.limits != nil {
+			h.machine = newMachine(d)
+			h.stack = h.machine
+		}
 	} else {
 		h.stack = newForeign(h)
 	}
@@ -140,7 +147,11 @@ func (h *host) wake(at roce.Time) {
 // flush puts the shared batch on the wire.
 func (h *host) flush() {
 	for _, t := range h.sim.batch.Trains() {
-		h.sim.fabric.send(h, t)
+		if h.machine != nil {
+			h.machine.send(t)
+		} else {
+			h.sim.fabric.send(h, t)
+		}
 	}
 	h.sim.batch.Reset()
 }

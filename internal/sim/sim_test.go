@@ -117,7 +117,3 @@ func TestTheChecksCanFail(t *testing.T) {
 		}
 	}
 }
-
-// A connection to a Linux-style peer was once redialled above a ceiling that
-// probing had already found, and then never stepped down.
-func TestRedialStepsDownToAKnownCeiling(t *testing.T) { runSeeds(t, 65032, 1) }

@@ -2,6 +2,17 @@
 
 package sim
 
-import "testing"
+import (
+	"testing"
+	"time"
+)
 
 func TestSoakSeeds(t *testing.T) { runSeeds(t, *firstSeed, max(*seeds, 100_000)) }
+
+func TestSoakEveryCombinationOfTroubles(t *testing.T) {
+	for n := range uint(4) << len(troubles) {
+		endureSet(t, *firstSeed+uint64(n), n)
+	}
+}
+
+func TestSoakAThousandHostsWithOneList(t *testing.T) { meshPackets(t, 1000, time.Minute) }

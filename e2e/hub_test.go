@@ -1,0 +1,40 @@
+package e2e
+
+import (
+	"net/netip"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"ipoibd/internal/lab"
+	"ipoibd/ipoib"
+)
+
+func TestHubWithDefaultFlagsUsesEveryWorker(t *testing.T) {
+	const spokes, workers = 12, 4
+	c := lab.NewCluster(t, 1+spokes)
+	hub, others := c.Hosts[0], c.Hosts[1:]
+	lab.StartDaemons(lab.Binary(t), others, []netip.Addr{hub.IPv4})
+	cmd := exec.Command(lab.Binary(t), hub.Flags(c.Listed(0)...)...)
+	cmd.Env = append(os.Environ(), "GOMAXPROCS=8") // as on a machine with eight CPUs
+	d := hub.DaemonCommand(cmd)
+
+	load := hub.Exchange(others)
+	time.Sleep(2 * time.Second)
+	for _, h := range others {
+		must(t, h.Transfer(hub, hub.Overlay4, 1<<20))
+	}
+	load.Stop()
+
+	loads := lab.StatusAs[ipoib.Status](d).WorkerLoads
+	t.Logf("%+v", loads)
+	if len(loads) != workers {
+		t.Fatalf("%d workers, want %d", len(loads), workers)
+	}
+	for _, l := range loads {
+		if l.Connections != spokes/workers || min(l.PacketsReceived, l.PacketsTransmitted) < 1000 {
+			t.Errorf("a worker has %+v, want %d busy connections", l, spokes/workers)
+		}
+	}
+}

@@ -1,0 +1,164 @@
+package rc
+
+import "ipoibd/roce"
+
+// target is the responder's side of READs and WRITEs. It sees to the requests
+// below, and leaves the rest to the responder. E is the expected PSN.
+//
+//	arrival                              action                     reply
+//	WRITE at E                           copy into the region       ACK if AckReq
+//	READ at E                            E moves past its response  the response
+//	READ within the last one             go back to there           the response
+//	key, range or access not registered  fail, touching nothing     NAK remote access
+//	wrong length or order                fail, touching nothing     NAK invalid request
+type target struct {
+	r      *responder
+	memory memory
+
+	unwritten []byte // the rest of a WRITE that has begun
+
+	// The last READ's response has the PSNs from first up to end, and is being
+	// sent from start. Those before fresh have been sent at least once.
+	first, start, next, fresh, end roce.PSN
+	unread                         []byte // what belongs to next and after
+}
+
+func isWrite(op roce.Opcode) bool {
+	return op == opWriteFirst || op == opWriteMiddle || op == opWriteLast || op == opWriteOnly
+}
+
+func (t *target) wants(p *roce.Packet) bool {
+	if p.PSN != t.r.expected {
+		return p.Opcode == opRead && p.PSN.Sub(t.r.expected) < 0
+	}
+	return p.Opcode == opRead || isWrite(p.Opcode) || len(t.unwritten) > 0 && isRequest(p.Opcode)
+}
+
+func (t *target) receive(_ roce.Time, p *roce.Packet) error {
+	begins := p.Opcode == opRead || p.Opcode == opWriteFirst || p.Opcode == opWriteOnly
+	switch {
+	case p.PSN != t.r.expected:
+		return t.readAgain(p)
+	case t.r.partial.open || begins == (len(t.unwritten) > 0):
+	case isWrite(p.Opcode):
+		return t.write(p, begins)
+	case p.Opcode == opRead && t.fresh == t.end:
+		return t.read(p)
+	}
+	return t.refuse(p, ErrInvalidRequest)
+}
+
+func (t *target) refuse(p *roce.Packet, err error) error {
+	t.r.expected = p.PSN  // which the NAK bears
+	if err == ErrAccess { //nolint:errorlint // It is never wrapped.
+		return t.r.reject(roce.NAKRemoteAccess, err)
+	}
+	return t.r.reject(roce.NAKInvalidRequest, err)
+}
+
+// named returns the memory in a request's RETH.
+func (t *target) named(p *roce.Packet, access Access) ([]byte, error) {
+	region, ok := decodeRegion(p.Opaque)
+	if !ok || p.Opcode == opRead && len(p.Payload) > 0 {
+		return nil, ErrInvalidRequest
+	}
+	b, ok := t.memory.find(region, access)
+	if !ok {
+		return nil, ErrAccess
+	}
+	return b, nil
+}
+
+func (t *target) write(p *roce.Packet, begins bool) (err error) {
+	rest := t.unwritten
+	if begins {
+		if rest, err = t.named(p, RemoteWrite); err != nil {
+			return t.refuse(p, err)
+		}
+	}
+	last := p.Opcode == opWriteLast || p.Opcode == opWriteOnly
+	if len(p.Payload) != min(len(rest), t.r.mtu) || last != (len(rest) <= t.r.mtu) {
+		return t.refuse(p, ErrInvalidRequest)
+	}
+	t.unwritten = rest[copy(rest, p.Payload):]
+	if t.advance(1, last); p.AckReq {
+		t.r.owe(replyACK)
+	}
+	return nil
+}
+
+func (t *target) read(p *roce.Packet) error {
+	b, err := t.named(p, RemoteRead)
+	if err != nil {
+		return t.refuse(p, err)
+	}
+	t.advance(t.r.packetsFor(len(b)), true)
+	t.first, t.start, t.next, t.fresh, t.end, t.unread = p.PSN, p.PSN, p.PSN, p.PSN, t.r.expected, b
+	return nil
+}
+
+// readAgain serves a request for the rest of the last READ. One for an earlier
+// READ is a stray copy: the peer had all of that before it asked for the last.
+func (t *target) readAgain(p *roce.Packet) error {
+	t.r.Counters.DuplicateRequests++
+	if p.PSN.Sub(t.first) < 0 || p.PSN.Sub(t.end) >= 0 {
+		return nil
+	}
+	b, err := t.named(p, RemoteRead)
+	if err == nil && t.r.packetsFor(len(b)) != t.end.Sub(p.PSN) {
+		err = ErrInvalidRequest
+	}
+	if err != nil {
+		return t.refuse(p, err)
+	}
+	t.start, t.next, t.unread = p.PSN, p.PSN, b
+	return nil
+}
+
+// advance moves the responder past so many PSNs.
+func (t *target) advance(packets int, complete bool) {
+	r := t.r
+	if complete {
+		r.msn++
+	}
+	r.expected = r.expected.Add(packets)
+	if r.nakked || r.refused > 0 {
+		r.refused = max(r.refused-packets+1, 0)
+		r.closeGap()
+	}
+}
+
+// respond adds the rest of a READ's response to b, and reports false if b is full.
+func (t *target) respond(b *roce.Batch) bool {
+	r := t.r
+	for t.next != t.end {
+		n := min(len(t.unread), r.mtu)
+		p := roce.Packet{
+			Opcode: responseOpcode(t.next == t.start, t.next.Add(1) == t.end), PKey: r.PKey, DestQPN: r.RemoteQPN,
+			PSN: t.next, Syndrome: roce.ACK, MSN: r.msn, Payload: t.unread[:n],
+		}
+		if !b.Add(&r.Path, &p) {
+			return false
+		}
+		if t.next.Sub(t.fresh) < 0 {
+			r.Counters.Retransmitted++
+		} else {
+			t.fresh = t.next.Add(1)
+		}
+		t.next, t.unread = t.next.Add(1), t.unread[n:]
+	}
+	return true
+}
+
+func responseOpcode(first, last bool) roce.Opcode {
+	switch {
+	case first && last:
+		return opReadOnly
+	case first:
+		return opReadFirst
+	case last:
+		return opReadLast
+	default:
+		return opReadMiddle
+	}
+}
