@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -17,7 +19,8 @@ func TestHubWithDefaultFlagsUsesEveryWorker(t *testing.T) {
 	hub, others := c.Hosts[0], c.Hosts[1:]
 	lab.StartDaemons(lab.Binary(t), others, []netip.Addr{hub.IPv4})
 	cmd := exec.Command(lab.Binary(t), hub.Flags(c.Listed(0)...)...)
-	cmd.Env = append(os.Environ(), "GOMAXPROCS=8") // as on a machine with eight CPUs
+	profile := filepath.Join(t.TempDir(), "mutex")
+	cmd.Env = append(os.Environ(), "GOMAXPROCS=8", "IPOIBD_MUTEXPROFILE="+profile) // as on a machine with eight CPUs
 	d := hub.DaemonCommand(cmd)
 
 	load := hub.Exchange(others)
@@ -36,5 +39,11 @@ func TestHubWithDefaultFlagsUsesEveryWorker(t *testing.T) {
 		if l.Connections != spokes/workers || min(l.PacketsReceived, l.PacketsTransmitted) < 1000 {
 			t.Errorf("a worker has %+v, want %d busy connections", l, spokes/workers)
 		}
+	}
+
+	d.Stop()
+	top, err := exec.Command("go", "tool", "pprof", "-top", "-nodecount=5", profile).CombinedOutput()
+	if t.Logf("%s", top); err != nil || !strings.Contains(string(top), "Type: delay") {
+		t.Errorf("reading the mutex profile: %v", err)
 	}
 }

@@ -56,11 +56,15 @@ type Event struct {
 // those of the trace already at half.
 const maxEvents = 2048
 
+// eventsLost follows the events that fitted, and says how many did not.
+const eventsLost EventKind = "too much happened at once to report it all"
+
 // eventQueue has a lock of its own, so that a worker can empty it while another
 // goroutine is in the control plane.
 type eventQueue struct {
 	mu     sync.Mutex
 	events fifo.Queue[Event]
+	lost   int
 }
 
 func (q *eventQueue) push(e *Event) {
@@ -68,12 +72,18 @@ func (q *eventQueue) push(e *Event) {
 	defer q.mu.Unlock()
 	if n := q.events.Len(); n < maxEvents/2 || n < maxEvents && e.Detail == "" {
 		q.events.Push(*e)
+	} else {
+		q.lost++
 	}
 }
 
 func (q *eventQueue) pop() (Event, bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if lost := q.lost; lost > 0 && q.events.Len() == 0 {
+		q.lost = 0
+		return Event{Kind: eventsLost, Cause: fmt.Errorf("%d events were left out", lost)}, true
+	}
 	return q.events.Pop()
 }
 

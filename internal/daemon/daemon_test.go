@@ -202,7 +202,7 @@ func TestFourWorkersKeepEachFlowInOrder(t *testing.T) {
 	}
 	// On a starved machine a packet can outstay the queue's limit. No other may be lost.
 	if shed := onA.drops()["queue_delay"] + onB.drops()["queue_delay"]; missing.Load() > shed {
-		t.Errorf("%d packets are missing, and %d were shed", missing.Load(), shed)
+		t.Errorf("%d packets are missing, and %d were shed; drops: %v, %v", missing.Load(), shed, onA.drops(), onB.drops())
 	}
 	must(t, a.Transfer(b, b.Overlay6, 16<<20))
 

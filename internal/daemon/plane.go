@@ -35,6 +35,8 @@ type plane struct {
 	// Goroutines other than workers take turns at the device, so that one stopwatch can time them.
 	visitor  sync.Mutex
 	visiting stopwatch
+	// logging keeps events in order on their way to the journal, which never waits.
+	logging sync.Mutex
 
 	started bool // the supervisor's
 	running sync.WaitGroup
@@ -107,6 +109,8 @@ func (p *plane) control(f func(now roce.Time)) {
 }
 
 func (p *plane) logEvents() {
+	p.logging.Lock()
+	defer p.logging.Unlock()
 	for e, ok := p.device.NextEvent(); ok; e, ok = p.device.NextEvent() {
 		p.journal.event(e)
 	}

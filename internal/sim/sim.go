@@ -10,8 +10,12 @@ import (
 	"ipoibd/roce"
 )
 
-// maxEventsPerInstant is more than any run needs, unless a host is spinning.
-const maxEventsPerInstant = 200_000
+// More events than this in one instant mean that a host is spinning. Hosts that
+// start together act together, so each adds to the limit.
+const (
+	maxEventsPerInstant = 200_000
+	eventsPerHost       = 2000
+)
 
 // sim is one run: a clock, what is due on it, and the hosts.
 type sim struct {
@@ -69,7 +73,7 @@ func (s *sim) run(d time.Duration) {
 		if atOnce++; e.at > s.now {
 			s.now, atOnce = e.at, 0
 		}
-		if atOnce > maxEventsPerInstant {
+		if atOnce > maxEventsPerInstant+eventsPerHost*len(s.hosts) {
 			s.failf("a host is spinning")
 		}
 		e.do()

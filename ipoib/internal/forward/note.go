@@ -81,7 +81,7 @@ type notes struct {
 func newNotes() *notes { return &notes{queue: fair.Queue[source, Note]{Limit: noteBytes}} }
 
 // push reports false if n's source has had its share. Every kind but Failure
-// comes again by itself, and a connection fails only once.
+// comes again with the next packet or timer, and a connection fails only once.
 func (q *notes) push(n *Note) bool {
 	from, cost := source{n.Link, n.From.Remote, n.Host, n.Conn}, noteOverhead+len(n.Data)
 	q.mu.Lock()
