@@ -33,6 +33,7 @@ func installedFiles(manualSuffix string) []string {
 		"share/ipoibd/alerts.yaml",
 		"share/ipoibd/dashboard.json",
 		"share/ipoibd/ipoibd.example.yaml",
+		"share/ipoibd/scrape-probe.yaml",
 		"share/ipoibd/troubleshooting.md",
 		"share/man/man8/ipoibd.8" + manualSuffix,
 		"share/zsh/site-functions/_ipoibd",

@@ -18,7 +18,9 @@ import (
 // pass every check but those where it is known to depart from the RFC.
 func TestProbeLinux(t *testing.T) {
 	t.Parallel()
-	g := bootGuest(t, linuxModule, "rxe-lab/ipoib-rxe/ipoib-up")
+	g := bootGuest(t, append(rpingFiles(t), linuxModule, "rxe-lab/ipoib-rxe/ipoib-up")...)
+	// The other tools share the boot.
+	t.Run("Stock", func(t *testing.T) { testToolsOnStockLinux(t, g) })
 	departures := []string{"service-id", "crossing-peer-larger", "private-data", "return-path"}
 
 	t.Run("IPv4", func(t *testing.T) {

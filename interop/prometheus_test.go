@@ -28,19 +28,26 @@ func TestAlertRules(t *testing.T) {
 
 // A prometheus is a server that scrapes some daemons from a host of its own.
 type prometheus struct {
-	t    *testing.T
+	t    testing.TB
 	host *lab.Host
 }
 
 func startPrometheus(t *testing.T, h *lab.Host, targets ...string) prometheus {
 	t.Helper()
-	dir := t.TempDir()
-	writeReadable(t, filepath.Join(dir, "prometheus.yaml"), fmt.Sprintf(`
+	return runPrometheus(t, h, fmt.Sprintf(`
 global: {scrape_interval: 500ms}
 scrape_configs:
   - job_name: ipoibd
     static_configs: [{targets: ["%s"]}]
 `, strings.Join(targets, `", "`)))
+}
+
+func runPrometheus(t testing.TB, h *lab.Host, config string) prometheus {
+	t.Helper()
+	dir := t.TempDir()
+	if err := os.WriteFile(filepath.Join(dir, "prometheus.yaml"), []byte(config), 0o600); err != nil {
+		t.Fatal(err)
+	}
 	h.Start("prometheus", "--config.file", dir+"/prometheus.yaml", "--storage.tsdb.path", dir+"/data", "--web.listen-address", "127.0.0.1:9090")
 	return prometheus{t, h}
 }
@@ -133,7 +140,9 @@ func TestPrometheusScrapesLoadedDaemons(t *testing.T) {
 	}
 
 	for _, query := range dashboardQueries(t) {
-		p.await("%s", query)
+		if !strings.Contains(query, `job="roce"`) { // which has a test of its own
+			p.await("%s", query)
+		}
 	}
 	rules, err := os.ReadFile("../packaging/alerts.yaml")
 	if err != nil {
@@ -143,11 +152,11 @@ func TestPrometheusScrapesLoadedDaemons(t *testing.T) {
 		p.await("%s", selector)
 	}
 	for _, target := range []string{onA, onB} {
-		wantCleanEndpoints(t, hosts[2], target)
+		wantCleanEndpoints(t, hosts[2], target, "/metrics")
 	}
 }
 
-func wantCleanEndpoints(t *testing.T, h *lab.Host, target string) {
+func wantCleanEndpoints(t *testing.T, h *lab.Host, target, page string) {
 	t.Helper()
 	health, err := h.HTTP().Get("http://" + target + "/healthz")
 	if err != nil {
@@ -158,7 +167,7 @@ func wantCleanEndpoints(t *testing.T, h *lab.Host, target string) {
 		t.Errorf("/healthz: %s", health.Status)
 	}
 
-	metrics, err := h.HTTP().Get("http://" + target + "/metrics")
+	metrics, err := h.HTTP().Get("http://" + target + page)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -19,6 +19,13 @@ type Worker struct {
 // turn. It must not block. Set it before a second goroutine uses the device.
 func (w *Worker) OnWake(wake func()) { w.core.OnWake(wake) }
 
+// OnMAD sets what is offered each datagram for QP1 before the links are, and told
+// whether one of them lets its source in. It reports whether it has taken the
+// datagram, and must neither block nor keep its arguments.
+func (w *Worker) OnMAD(take func(now roce.Time, path *roce.Path, p *roce.Packet, admitted bool) bool) {
+	w.core.OnMAD(take)
+}
+
 // Buffer returns where to read the next packet from a TUN.
 func (w *Worker) Buffer() []byte { return w.core.Buffer() }
 

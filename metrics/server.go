@@ -30,11 +30,13 @@ type Source struct {
 	// Status takes a snapshot. An error fails the scrape.
 	Status func() (ipoib.Status, error)
 	// Health says why the daemon is broken, or returns nil. A peer that is down is no such reason.
-	Health  func() error
+	Health func() error
+	// Probe, if set, serves /probe. It must bound its own time.
+	Probe   http.Handler
 	Version string
 }
 
-// Server serves /metrics and /healthz over HTTP.
+// Server serves /metrics, /healthz and /probe over HTTP.
 type Server struct {
 	http    http.Server
 	stopped chan struct{}
@@ -85,6 +87,12 @@ func handler(source Source) http.Handler {
 		}
 		fmt.Fprintln(w, "ok")
 	})))
+	if source.Probe != nil {
+		mux.HandleFunc("GET /probe", func(w http.ResponseWriter, r *http.Request) {
+			defer excuse(r.Context())()
+			source.Probe.ServeHTTP(w, r)
+		})
+	}
 	pace := rate.NewLimiter(requestsPerSecond, maxConnections)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		end := excuse(r.Context())

@@ -189,3 +189,33 @@ groups:
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} drops packets for {{ $labels.reason }}."
           runbook_url: file:///usr/share/ipoibd/troubleshooting.md#packets-are-dropped
+
+  # For the job of scrape-probe.yaml.
+  - name: roce
+    rules:
+      # Those that hear none of their several targets, and so are likely at fault themselves.
+      - record: ipoibd:deaf_exporter
+        expr: |
+          count by (job, instance) (up{job="roce"}) > 1
+          unless on (job, instance) probe_success == 1
+
+      - alert: IpoibdRoceHostSilent
+        expr: |
+          count by (job, target) (
+            (probe_success{job="roce"} == 0 or up{job="roce"} == 0)
+            unless on (job, instance) ipoibd:deaf_exporter
+            unless on (target) label_replace(ipoibd:failing_peer or ipoibd:stopped_peer, "target", "$1", "peer", "(.*)")
+          )
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.target }} does not answer RoCEv2 pings, or cannot be asked."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-roce-host-does-not-answer
+
+      - alert: IpoibdRoceAllSilent
+        expr: ipoibd:deaf_exporter unless on (instance) up{job="ipoibd"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} hears none of its {{ $value }} RoCE targets."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-roce-host-does-not-answer

@@ -235,3 +235,25 @@ tests:
         exp_samples:
           - {labels: '{alertname="IpoibdBadPackets"}', value: 1}
           - {labels: '{alertname="IpoibdHostRefusesPackets"}', value: 1}
+
+  - name: a silent RoCE host, but not a peer that is down or the targets of a deaf exporter
+    interval: 1m
+    input_series:
+      - {series: 'up{job="roce", instance="a:9791", target="192.0.2.2"}', values: 1x10}
+      - {series: 'up{job="roce", instance="a:9791", target="192.0.2.3"}', values: 1x10}
+      - {series: 'up{job="roce", instance="a:9791", target="192.0.2.4"}', values: 1x10}
+      - {series: 'probe_success{job="roce", instance="a:9791", target="192.0.2.2"}', values: 1x10}
+      - {series: 'probe_success{job="roce", instance="a:9791", target="192.0.2.3"}', values: 0x10}
+      - {series: 'probe_success{job="roce", instance="a:9791", target="192.0.2.4"}', values: 0x10}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", peer="192.0.2.4"}', values: 0x10}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", peer="192.0.2.4"}', values: 1x10}
+      - {series: 'up{job="roce", instance="b:9791", target="192.0.2.2"}', values: 1x10}
+      - {series: 'up{job="roce", instance="b:9791", target="192.0.2.3"}', values: 0x10}
+      - {series: 'probe_success{job="roce", instance="b:9791", target="192.0.2.2"}', values: 0x10}
+      - {series: 'probe_success{job="blackbox", instance="c:9115", target="192.0.2.5"}', values: 0x10}
+    promql_expr_test:
+      - expr: count by (alertname, instance, target) (ALERTS{alertstate="firing", job="roce"})
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="IpoibdRoceHostSilent", target="192.0.2.3"}', value: 1}
+          - {labels: '{alertname="IpoibdRoceAllSilent", instance="b:9791"}', value: 1}

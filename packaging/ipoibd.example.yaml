@@ -33,5 +33,6 @@ interfaces:
 #max_rate: 2gbit             # example; for each connection, not each peer
 
 #metrics: 127.0.0.1:9791
+#probe_allow: [192.0.2.0/24] # example; what /probe may ping besides the peers
 #log_level: info
 #log_format: console

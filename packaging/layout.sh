@@ -39,6 +39,7 @@ place 644 share/man/man8/ipoibd.8 prefixed packaging/ipoibd.8
 place 644 share/ipoibd/ipoibd.example.yaml cat packaging/ipoibd.example.yaml
 place 644 share/ipoibd/alerts.yaml prefixed packaging/alerts.yaml
 place 644 share/ipoibd/troubleshooting.md cat docs/troubleshooting.md
+place 644 share/ipoibd/scrape-probe.yaml cat packaging/scrape-probe.yaml
 place 644 share/ipoibd/dashboard.json cat packaging/dashboard.json
 place 644 share/bash-completion/completions/ipoibd bin/ipoibd completion bash
 place 644 share/zsh/site-functions/_ipoibd bin/ipoibd completion zsh

@@ -35,6 +35,9 @@ func printHelp(_ kong.HelpOptions, ctx *kong.Context) error {
 		case !flag.IsBool():
 			name += " " + cmp.Or(flag.PlaceHolder, "VALUE")
 		}
+		if flag.Short != 0 && flag != app.HelpFlag {
+			name = fmt.Sprintf("-%c, %s", flag.Short, name)
+		}
 		printRow(w, 24, name, flag.Help)
 	}
 	return nil
@@ -43,7 +46,11 @@ func printHelp(_ kong.HelpOptions, ctx *kong.Context) error {
 func printUsage(w io.Writer, command *kong.Node) {
 	fmt.Fprintf(w, "Usage: ipoibd %s [flags]", command.Name)
 	for _, arg := range command.Positional {
-		if name := strings.ToUpper(arg.Name); arg.Required {
+		name := strings.ToUpper(arg.Name)
+		if arg.IsSlice() {
+			name += "..."
+		}
+		if arg.Required {
 			fmt.Fprintf(w, " %s", name)
 		} else {
 			fmt.Fprintf(w, " [%s]", name)

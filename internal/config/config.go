@@ -34,6 +34,8 @@ type Config struct {
 	MaxRate     rc.Rate // 0 is no limit
 	DCQCN       rc.DCQCN
 	Metrics     Metrics
+	ProbeAllow  []netip.Prefix // what /probe may ask besides the peers
+	ProbeOnly   bool           // serve /probe, and make no interface
 	LogLevel    zapcore.Level
 	LogFormat   LogFormat
 	Interfaces  []Interface // at least one
@@ -43,7 +45,7 @@ type Config struct {
 }
 
 // Interface is one IPoIB interface, with the device-wide lists already
-// inherited. At least one of Bind and Peers is not empty.
+// inherited. At least one of Bind and Peers is not empty, except with ProbeOnly.
 type Interface struct {
 	Name      string
 	Addresses []netip.Prefix
@@ -88,7 +90,7 @@ func (p Peer) String() string {
 	return p.Name
 }
 
-// Metrics says where to serve /metrics and /healthz.
+// Metrics says where to serve /metrics, /healthz and /probe.
 type Metrics struct {
 	Addr     string // empty: off
 	Required bool   // the operator chose Addr, so failing to bind it is an error

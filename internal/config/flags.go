@@ -31,9 +31,12 @@ type Flags struct {
 	Priority    *string `placeholder:"N" help:"Socket priority, for sites that classify by VLAN priority (default: 0)."`
 	MaxRate     *string `placeholder:"RATE" help:"Cap on the rate of each connection, such as 2gbit; a peer can get that times --connections (default: none)."`
 	GSO         *bool   `negatable:"" help:"Let the kernel or NIC segment UDP (default: on)."`
-	Metrics     *string `placeholder:"ADDR" complete:"off" help:"Where to serve /metrics and /healthz, or off (default: 127.0.0.1:9791)."`
+	Metrics     *string `placeholder:"ADDR" complete:"off" help:"Where to serve /metrics, /healthz and /probe, or off (default: 127.0.0.1:9791)."`
 	LogLevel    *string `placeholder:"LEVEL" complete:"debug info warn error" help:"debug, info, warn or error (default: info)."`
 	LogFormat   *string `placeholder:"FORMAT" complete:"console json" help:"console or json (default: console)."`
+
+	ProbeAllow []string `placeholder:"CIDR" sep:"none" help:"What /probe may ask besides the peers. It lets nobody onto the link. Repeatable."`
+	ProbeOnly  *bool    `help:"Serve /probe with no interface and no root (default: if only --probe-allow says what to do)."`
 
 	// NoUnderlay accepts an interface with neither bind nor peers, which the
 	// doctor can examine though no daemon can run it.

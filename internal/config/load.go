@@ -81,6 +81,9 @@ func (d *draft) finish(flags Flags) (Config, error) {
 		return Config{}, err
 	}
 	c.Warnings = append(oddIndents(d.file, d.text), d.typed.doubts()...)
+	if err := d.settleProbeOnly(&c); err != nil {
+		return Config{}, err
+	}
 	for n, i := range d.interfaces {
 		if i.Mode == Datagram && !i.has("mtu") {
 			i.MTU = 0
@@ -88,7 +91,7 @@ func (d *draft) finish(flags Flags) (Config, error) {
 		if i.Mode == Connected && i.MTU == 0 {
 			i.MTU = MaxMTU
 		}
-		if len(i.Bind)+len(i.Peers) == 0 && !flags.NoUnderlay {
+		if len(i.Bind)+len(i.Peers) == 0 && !flags.NoUnderlay && !c.ProbeOnly {
 			return Config{}, i.missingUnderlay()
 		}
 		if err := i.validate(d.interfaces[:n]); err != nil {
@@ -140,7 +143,7 @@ func (d *draft) applyFlags(flags Flags) error {
 
 // byKey returns the text of each flag under its key in the file.
 func (f Flags) byKey() map[string][]string {
-	given := map[string][]string{"addresses": f.Addr, "peers": f.Peer, "bind": f.Bind, "allow": f.Allow}
+	given := map[string][]string{"addresses": f.Addr, "peers": f.Peer, "bind": f.Bind, "allow": f.Allow, "probe_allow": f.ProbeAllow}
 	for key, text := range map[string]*string{
 		"group": f.Group, "mtu": f.MTU, "pkey": f.PKey, "qkey": f.QKey, "qpn": f.QPN, "port": f.Port,
 		"dscp": f.DSCP, "name": f.Name, "mode": f.Mode, "connections": f.Connections, "workers": f.Workers,
@@ -153,6 +156,9 @@ func (f Flags) byKey() map[string][]string {
 	}
 	if f.GSO != nil {
 		given["gso"] = []string{strconv.FormatBool(*f.GSO)}
+	}
+	if f.ProbeOnly != nil {
+		given["probe_only"] = []string{strconv.FormatBool(*f.ProbeOnly)}
 	}
 	if f.Persist != nil {
 		given["persist"] = []string{strconv.FormatBool(*f.Persist)}

@@ -31,6 +31,8 @@ var deviceSettings = []setting[Config]{
 	one("metrics", 0, func(c *Config) *Metrics { return &c.Metrics }, parseMetrics, func(m Metrics) string { return cmp.Or(m.Addr, "off") }),
 	one("log_level", live, func(c *Config) *zapcore.Level { return &c.LogLevel }, parseLevel, plain),
 	one("log_format", 0, func(c *Config) *LogFormat { return &c.LogFormat }, oneOf(LogConsole, LogJSON), plain),
+	many("probe_allow", live, func(c *Config) *[]netip.Prefix { return &c.ProbeAllow }, parseAllow),
+	one("probe_only", 0, func(c *Config) *bool { return &c.ProbeOnly }, parseBool, plain),
 }
 
 var interfaceSettings = []setting[Interface]{

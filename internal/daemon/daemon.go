@@ -46,6 +46,7 @@ type daemon struct {
 	seed   uint64
 
 	plane    *plane
+	pings    *pings
 	ifaces   []*iface
 	gids     []*gid
 	routing  fib.Changes // any goroutine may use it
@@ -78,6 +79,9 @@ func run(ctx context.Context, o Options, buffer int) error {
 		return err
 	}
 	defer stopProfile()
+	if o.Config.ProbeOnly {
+		return runExporter(ctx, o)
+	}
 
 	d := newDaemon(o, buffer)
 	defer d.close()
@@ -108,6 +112,9 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	workers := d.Config.WorkerCount()
 	for _, settings := range d.Config.Interfaces {
 		i, err := openIface(settings, workers)
+		if err != nil && len(d.Config.ProbeAllow) > 0 && len(settings.Addresses) == 0 {
+			return fmt.Errorf("%w; to serve /probe with no interface, add --probe-only", err)
+		}
 		if err != nil {
 			return err
 		}
@@ -122,6 +129,14 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	}
 	if err := d.startRouters(); err != nil {
 		return err
+	}
+
+	if d.pings, err = openPings(d.Config.Port); err != nil {
+		return err
+	}
+	d.closers = append(d.closers, d.pings.desk)
+	for _, w := range d.plane.workers {
+		w.core.OnMAD(d.pings.desk.Take)
 	}
 
 	d.awaitNames(ctx)
@@ -147,7 +162,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 
 func (d *daemon) serve() error {
 	if m := d.Config.Metrics; m.Addr != "" {
-		server, err := metrics.Listen(m.Addr, metrics.Source{Status: d.reporter.of(d.plane), Health: d.health, Version: d.Version})
+		server, err := metrics.Listen(m.Addr, metrics.Source{Status: d.reporter.of(d.plane), Health: d.health, Probe: d.pings.exporter, Version: d.Version})
 		switch {
 		case err == nil:
 			d.closers = append(d.closers, server)

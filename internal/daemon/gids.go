@@ -56,7 +56,13 @@ func (d *daemon) refreshUnderlay() {
 		return
 	}
 	cfg := d.deviceConfig(d.told.Workers)
-	gids := d.openGIDs(d.planGIDs(host, cfg.Links))
+	plan := d.planGIDs(host, cfg.Links)
+	d.pings.makeWay(host, plan)
+	gids := d.openGIDs(plan)
+	if err := d.pings.follow(host, &d.Config, cfg.Links, gids); err != nil {
+		d.problems.warn(err)
+		d.problems.retry(retryInterval)
+	}
 	cfg.Window = d.window()
 
 	var entries []ipoib.GIDEntry

@@ -115,6 +115,9 @@ func (s *Snapshot) Find(ip netip.Addr) (found Address, ok bool) {
 	return found, ok
 }
 
+// Addresses returns them all.
+func (s *Snapshot) Addresses() []Address { return slices.Clone(s.addresses) }
+
 // HasDevice reports whether there is a device of that name.
 func (s *Snapshot) HasDevice(name string) bool { return s.devices[name] != 0 }
 

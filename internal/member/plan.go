@@ -21,7 +21,7 @@ func PlanFor(local *hostnet.Snapshot, settings *config.Interface, names Director
 	for _, p := range settings.Peers {
 		addresses := []netip.Addr{p.Addr}
 		if p.Name != "" {
-			addresses = oneVersion(local, needs.Bind, names[p.Name].Addresses)
+			addresses = OneVersion(local, needs.Bind, names[p.Name].Addresses)
 		}
 		for _, a := range addresses {
 			if !seen[a] {
@@ -33,9 +33,9 @@ func PlanFor(local *hostnet.Snapshot, settings *config.Interface, names Director
 	return Plan{Peers: needs.Peers, Choice: local.Choose(needs)}
 }
 
-// oneVersion keeps a host with addresses of both IP versions from counting as
+// OneVersion keeps a host with addresses of both IP versions from counting as
 // two. It takes the IPv4 ones, unless only IPv6 could reach the host.
-func oneVersion(local *hostnet.Snapshot, binds []hostnet.Bind, addresses []netip.Addr) []netip.Addr {
+func OneVersion(local *hostnet.Snapshot, binds []hostnet.Bind, addresses []netip.Addr) []netip.Addr {
 	if !slices.ContainsFunc(addresses, netip.Addr.Is4) || !slices.ContainsFunc(addresses, netip.Addr.Is6) {
 		return addresses
 	}

@@ -8,11 +8,16 @@ import (
 	"sync"
 
 	"golang.org/x/net/dns/dnsmessage"
+
+	"ipoibd/internal/config"
 )
 
-// LookUp returns every address of a name, best first, for a command that asks once.
-func LookUp(ctx context.Context, name string) ([]netip.Addr, error) {
-	addresses, _, err := search(ctx, "ip", name)
+// Addresses returns every address of a host, best first, for a command that asks once.
+func Addresses(ctx context.Context, host config.Peer) ([]netip.Addr, error) {
+	if host.Addr.IsValid() {
+		return []netip.Addr{host.Addr}, nil
+	}
+	addresses, _, err := search(ctx, "ip", host.Name)
 	return addresses, err
 }
 

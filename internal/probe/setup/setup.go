@@ -132,12 +132,9 @@ func onePath(ctx context.Context, host *hostnet.Snapshot, settings config.Interf
 }
 
 func lookUpPeer(ctx context.Context, p config.Peer) ([]netip.Addr, error) {
-	if p.Addr.IsValid() {
-		return []netip.Addr{p.Addr}, nil
-	}
 	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
 	defer cancel()
-	addrs, err := member.LookUp(ctx, p.Name)
+	addrs, err := member.Addresses(ctx, p)
 	if err != nil {
 		return nil, fmt.Errorf("%w; give --peer as an IP address", err)
 	}

@@ -28,7 +28,9 @@ func (w *Worker) Receive(now roce.Time, t *roce.Train) {
 		case err != nil:
 			w.turnAway(now, &a.header, drop.For(err, drop.Malformed), w.admits(&a.header))
 		case a.packet.Opcode.IsUD():
-			w.receiveDatagram(now, a)
+			if !w.diverted(now, a) {
+				w.receiveDatagram(now, a)
+			}
 		case last != nil && last.qpn == a.packet.DestQPN:
 			w.receiveOwn(now, a, last)
 		case qpn.Worker(a.packet.DestQPN, len(w.exits.mail.boxes)) == w.exits.index:

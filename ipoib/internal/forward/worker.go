@@ -36,6 +36,7 @@ type Worker struct {
 	reader  roce.Reader
 	arrival arrival
 	lent    held // what NextPacket last returned
+	agent   Agent
 }
 
 func newWorker(x *exits, links int, flowKey uint64) *Worker {

@@ -1,0 +1,183 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"ipoibd/internal/hostnet"
+	"ipoibd/internal/member"
+	"ipoibd/internal/ping"
+	"ipoibd/internal/ping/station"
+	"ipoibd/roce"
+)
+
+const (
+	// finiteRounds is the default count where only the summary matters.
+	finiteRounds = 5
+	maxSweep     = 1024
+)
+
+type pingCmd struct {
+	Hosts []string `arg:"" name:"host" help:"Underlay address or name of a host. Give several to ask them all."`
+
+	Count      *uint   `short:"c" placeholder:"N" help:"Rounds of requests, or 0 for no end (default: 0; with --json or --sweep, 5)."`
+	Interval   seconds `short:"i" placeholder:"SECONDS" default:"1" help:"Time from one round to the next (default: 1)."`
+	Timeout    seconds `short:"W" placeholder:"SECONDS" default:"2" help:"How long to wait for each answer (default: 2)."`
+	Sweep      uint    `placeholder:"N" help:"Ask from N source ports in each round, and name those that lose packets."`
+	SourcePort uint16  `placeholder:"PORT" help:"UDP source port, or the first of a sweep (default: random)."`
+	DSCP       string  `placeholder:"0-63" default:"0" help:"DSCP of the requests (default: 0)."`
+	Bind       string  `short:"I" placeholder:"IP|DEVICE" help:"Address to ask from (default: that of the running daemon, or of the route)."`
+	Port       uint16  `placeholder:"PORT" help:"UDP port, the same at both ends (default: that of the running daemon, or 4791)."`
+	IPv4       bool    `name:"ipv4" short:"4" xor:"version" help:"Take a name's IPv4 address."`
+	IPv6       bool    `name:"ipv6" short:"6" xor:"version" help:"Take a name's IPv6 address."`
+	Quiet      bool    `short:"q" help:"Print only the summary."`
+	JSON       bool    `help:"Print only the summary, as JSON."`
+}
+
+func (*pingCmd) Help() string {
+	return `Any Linux host with a RoCE port answers from its kernel, and an ipoibd answers
+those whom it lets in. Needs no root, and works beside a running daemon. Exits 0
+on any answer, else 1.
+
+Examples:
+  ipoibd ping -c 3 192.0.2.2
+  ipoibd ping --dscp 26 --json 192.0.2.2 192.0.2.3 2001:db8::4
+  ipoibd ping --sweep 64 192.0.2.2    # which ECMP path loses packets?`
+}
+
+func (c *pingCmd) Run(ctx context.Context) error {
+	plan, err := c.plan()
+	if err != nil {
+		return usageError{err}
+	}
+	host, err := hostnet.Read()
+	if err != nil {
+		return err
+	}
+	binds, err := parseBind(host, c.Bind)
+	if err != nil {
+		return err
+	}
+	listening, deafen := context.WithCancelCause(ctx)
+	defer deafen(nil)
+	s, err := station.Open(host, c.Port, deafen)
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	names, err := c.aim(ctx, &plan, host, s, binds)
+	if err != nil {
+		return err
+	}
+
+	report := newPingReport(plan, names)
+	verbose := !c.JSON && !c.Quiet
+	if verbose {
+		report.printHeading()
+	}
+	err = ping.Run(listening, plan, s.Inbox, func(e ping.Echo) {
+		// In a sweep the answers would bury the losses.
+		if report.add(e); verbose && (c.Sweep <= 1 || e.Outcome != ping.Answered) {
+			fmt.Println(report.line(e))
+		}
+	})
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		err = printJSON(report.summary())
+	} else {
+		report.printSummary()
+	}
+	switch {
+	case err != nil:
+		return err
+	case ctx.Err() == nil && listening.Err() != nil:
+		return context.Cause(listening)
+	case !report.answered():
+		return errReported
+	}
+	return nil
+}
+
+func (c *pingCmd) plan() (plan ping.Plan, err error) {
+	plan = ping.Plan{
+		SourcePorts: int(max(min(c.Sweep, maxSweep), 1)), FirstPort: c.SourcePort,
+		Interval: time.Duration(c.Interval), Timeout: time.Duration(c.Timeout),
+	}
+	switch {
+	case c.Count != nil:
+		plan.Rounds = int(min(*c.Count, 1<<31-1))
+	case c.JSON || c.Sweep > 0:
+		plan.Rounds = finiteRounds
+	}
+	switch {
+	case c.Sweep > maxSweep:
+		return plan, fmt.Errorf("--sweep: %d is too many; use at most %d", c.Sweep, maxSweep)
+	case int(c.SourcePort)+plan.SourcePorts > 1<<16:
+		return plan, fmt.Errorf("--sweep: %d ports from %d run past 65535; lower --source-port", c.Sweep, c.SourcePort)
+	case plan.Timeout <= 0 || plan.Timeout > time.Minute:
+		return plan, errors.New("--timeout: use more than 0 and at most 60 seconds")
+	}
+	plan.Class, err = parseClass(c.DSCP)
+	return plan, err
+}
+
+// aim adds the hosts to the plan, and returns what the user called them. One that
+// cannot be asked costs only a warning while there are others.
+func (c *pingCmd) aim(ctx context.Context, plan *ping.Plan, host *hostnet.Snapshot, s *station.Station, binds []hostnet.Bind) (names []string, err error) {
+	var skipped []error
+	for _, name := range c.Hosts {
+		to, err := c.resolve(ctx, host, binds, name)
+		if _, ok := errors.AsType[usageError](err); ok {
+			return nil, err
+		}
+		if from, _ := host.Source(binds, to); err == nil && from.IP() == to.WithZone("") {
+			err = fmt.Errorf("%v is this host's own address; name another host", to)
+		}
+		if err != nil {
+			skipped = append(skipped, err)
+			continue
+		}
+		t, err := s.Target(to, binds)
+		if err != nil {
+			return nil, err
+		}
+		if !slices.Contains(plan.Targets, t) {
+			plan.Targets, names = append(plan.Targets, t), append(names, name)
+		}
+	}
+	if len(names) == 0 {
+		return nil, errors.Join(skipped...)
+	}
+	for _, err := range skipped {
+		printError(os.Stderr, fmt.Errorf("warning: %w", err))
+	}
+	return names, nil
+}
+
+func (c *pingCmd) resolve(ctx context.Context, host *hostnet.Snapshot, binds []hostnet.Bind, name string) (netip.Addr, error) {
+	addresses, err := lookUpHost(ctx, name)
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	addresses = slices.DeleteFunc(addresses, func(a netip.Addr) bool { return c.IPv4 && a.Is6() || c.IPv6 && a.Is4() })
+	if len(addresses) == 0 {
+		return netip.Addr{}, fmt.Errorf("%s has no address of that IP version; leave out -4 or -6", name)
+	}
+	// The daemon too takes a name's IPv4 address, if it can reach that.
+	return member.OneVersion(host, binds, addresses)[0], nil
+}
+
+// nicAdvice explains silence that a RoCE NIC of this host causes, or returns "".
+func nicAdvice(from hostnet.Address, port uint16) string {
+	if nic := hostnet.RoCENIC(os.DirFS("/sys"), from.Device); nic != "" && port == roce.Port {
+		return fmt.Sprintf("the RoCE NIC %s takes UDP port %d on %s before Linux sees it: run this on a host or device without RoCE", nic, port, from.Device)
+	}
+	return ""
+}

@@ -1,0 +1,63 @@
+package daemon
+
+import (
+	"net/netip"
+	"slices"
+
+	"ipoibd/internal/config"
+	"ipoibd/internal/hostnet"
+	"ipoibd/internal/ping/exporter"
+	"ipoibd/internal/ping/station"
+	"ipoibd/ipoib"
+	"ipoibd/roce"
+)
+
+// pings is the daemon's part in RoCE pings: it answers them, passes answers on
+// to the ping command, and serves /probe.
+type pings struct {
+	desk     *station.Desk
+	exporter *exporter.Exporter
+}
+
+func openPings(port uint16) (*pings, error) {
+	desk, err := station.OpenDesk(port)
+	if err != nil {
+		return nil, err
+	}
+	return &pings{desk, exporter.New(desk)}, nil
+}
+
+// makeWay frees the port on the addresses that have changed or are to be GIDs.
+func (p *pings) makeWay(host *hostnet.Snapshot, plan []*gid) {
+	present := host.Addresses()
+	p.desk.Release(func(a hostnet.Address) bool { return slices.Contains(present, a) && findGID(plan, a) == nil })
+}
+
+// follow takes in a new GID table and configuration. A peer is asked from a GID
+// of its own link, since that is the address which it lets in.
+func (p *pings) follow(host *hostnet.Snapshot, c *config.Config, links []ipoib.LinkConfig, gids []*gid) error {
+	policy := &exporter.Policy{Host: host, Peers: map[netip.Addr][]hostnet.Bind{}, Allow: c.ProbeAllow, Port: c.Port, DSCP: c.DSCP}
+	table, own := map[roce.GIDIndex]hostnet.Address{}, make([][]hostnet.Bind, len(links))
+	for _, g := range gids {
+		table[g.index] = g.address
+		for _, link := range g.links {
+			own[link] = append(own[link], hostnet.Bind{Addr: g.address.IP().WithZone(g.address.Device)})
+		}
+	}
+	for _, settings := range c.Interfaces {
+		for _, b := range settings.Bind {
+			policy.Binds = append(policy.Binds, hostnet.Bind(b))
+		}
+	}
+	for link, binds := range slices.Backward(own) { // so the first link wins
+		if len(binds) == 0 {
+			binds = policy.Binds
+		}
+		for _, peer := range links[link].Peers {
+			policy.Peers[peer] = binds
+		}
+	}
+	err := p.desk.Set(table, roce.ClassOf(uint8(c.DSCP))|roce.ECT0)
+	p.exporter.Set(policy)
+	return err
+}

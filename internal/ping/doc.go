@@ -1,0 +1,12 @@
+// Package ping asks whether RoCEv2 gets to a host and back.
+//
+// The question is a SIDR request, which the kernel of any Linux host with a RoCE
+// port answers, and which names no queue pair that it could disturb. Requests
+// leave by sockets of their own, from any source port. Replies always come to
+// the RoCEv2 port, so whoever holds that port hands them to a [Hub]:
+//
+//	Run ── request ──▶ target ── reply ──▶ holder of the port ──▶ Hub ──▶ Inbox ──▶ Run
+//
+// Package station finds or becomes that holder, and package exporter serves
+// pings to Prometheus. None of them uses cm, rc or ipoib.
+package ping

@@ -1,0 +1,93 @@
+package ping
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"net/netip"
+	"sync"
+	"time"
+
+	"ipoibd/internal/mad"
+	"ipoibd/roce"
+)
+
+// A Ticket names one run. It is the transaction ID of all its requests.
+type Ticket uint64
+
+// An Answer is a reply to a request.
+type Answer struct {
+	From      netip.Addr
+	RequestID uint32
+	Class     roce.TrafficClass
+	HopLimit  uint8
+
+	at time.Time
+}
+
+// An Inbox holds the answers for one run.
+type Inbox struct {
+	Ticket  Ticket
+	answers chan Answer
+}
+
+// NewInbox returns an inbox with room for so many unread answers.
+func NewInbox(ticket Ticket, room int) *Inbox { return &Inbox{ticket, make(chan Answer, room)} }
+
+// NewTicket returns a ticket that nobody can guess.
+func NewTicket() Ticket { return Ticket(random()) }
+
+func random() uint64 {
+	var b [8]byte
+	_, _ = rand.Read(b[:]) // it never fails
+	return binary.BigEndian.Uint64(b[:])
+}
+
+// Put stamps an answer with the time, and adds it if there is room.
+func (in *Inbox) Put(a Answer) {
+	a.at = time.Now()
+	select {
+	case in.answers <- a:
+	default:
+	}
+}
+
+// Answers delivers what was put.
+func (in *Inbox) Answers() <-chan Answer { return in.answers }
+
+// A Hub sorts replies into inboxes. The zero value is ready, for any goroutine.
+type Hub struct {
+	mu      sync.Mutex
+	inboxes map[Ticket]*Inbox
+}
+
+// Add starts to fill an inbox. It reports false if its ticket is taken.
+func (h *Hub) Add(in *Inbox) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.inboxes[in.Ticket] != nil {
+		return false
+	}
+	if h.inboxes == nil {
+		h.inboxes = make(map[Ticket]*Inbox)
+	}
+	h.inboxes[in.Ticket] = in
+	return true
+}
+
+// Remove undoes Add.
+func (h *Hub) Remove(in *Inbox) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.inboxes, in.Ticket)
+}
+
+// Deliver reports whether a run was waiting for this reply. It does not block.
+func (h *Hub) Deliver(path *roce.Path, reply mad.SIDR) bool {
+	h.mu.Lock()
+	in := h.inboxes[Ticket(reply.TransactionID)]
+	h.mu.Unlock()
+	if in != nil {
+		in.Put(Answer{From: path.Src.Addr(), RequestID: reply.RequestID, Class: path.Class, HopLimit: path.HopLimit})
+	}
+	return in != nil
+}

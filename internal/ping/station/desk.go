@@ -1,0 +1,137 @@
+package station
+
+import (
+	"errors"
+	"hash/maphash"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"syscall"
+
+	"ipoibd/internal/hostnet"
+	"ipoibd/internal/limit"
+	"ipoibd/internal/mad"
+	"ipoibd/internal/ping"
+	"ipoibd/internal/underlay"
+	"ipoibd/roce"
+)
+
+var (
+	// sourceRate is twice what a ping can send.
+	sourceRate = limit.Rate{PerSecond: 2000, Burst: 200}
+	// totalRate bounds the time that answers take from the link.
+	totalRate = limit.Rate{PerSecond: 10000, Burst: 1000}
+)
+
+// A Desk is a daemon's part in pings. It takes them out of what the daemon
+// receives, answers the requests, and passes on the replies. Its answers leave by
+// sockets of its own, so they never hold up the link. Any goroutine may use it.
+type Desk struct {
+	Hub   ping.Hub
+	port  uint16
+	ear   *Ear
+	relay *Relay
+	seed  maphash.Seed
+
+	mu      sync.Mutex
+	class   roce.TrafficClass
+	callers map[hostnet.Address]*underlay.Caller
+	indexed map[roce.GIDIndex]hostnet.Address
+	limits  [64]limit.Bucket // by a hash of the source
+	total   limit.Bucket
+}
+
+// OpenDesk returns the desk of a daemon on a UDP port.
+func OpenDesk(port uint16) (d *Desk, err error) {
+	d = &Desk{port: port, seed: maphash.MakeSeed(), callers: make(map[hostnet.Address]*underlay.Caller)}
+	d.ear = NewEar(&d.Hub, port)
+	d.relay, err = NewRelay(&d.Hub, d.holding)
+	return d, err
+}
+
+func (d *Desk) holding() Holding {
+	h := Holding{Port: d.port, Daemon: true, Addresses: d.ear.Addresses()}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, a := range d.indexed {
+		h.Addresses = append(h.Addresses, a.IP())
+	}
+	slices.SortFunc(h.Addresses, netip.Addr.Compare)
+	return h
+}
+
+// Set gives the desk the daemon's GID table, and the class of its answers.
+func (d *Desk) Set(gids map[roce.GIDIndex]hostnet.Address, class roce.TrafficClass) (err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	old := d.callers
+	d.callers = make(map[hostnet.Address]*underlay.Caller)
+	for _, a := range gids {
+		if c := old[a]; c != nil && class == d.class {
+			d.callers[a] = c
+			delete(old, a)
+		} else if c, failure := underlay.OpenCaller(a, 0, class); failure == nil {
+			d.callers[a] = c
+		} else {
+			err = errors.Join(err, failure)
+		}
+	}
+	for _, c := range old {
+		_ = c.Close()
+	}
+	d.indexed, d.class = gids, class
+	return err
+}
+
+// Hear makes replies to an address reach the hub. Unless it is a GID, the desk
+// then holds the port there.
+func (d *Desk) Hear(a hostnet.Address) error {
+	d.mu.Lock()
+	isGID := slices.ContainsFunc(slices.Collect(maps.Values(d.indexed)), func(g hostnet.Address) bool { return g.IP() == a.IP() })
+	d.mu.Unlock()
+	if isGID {
+		return nil
+	}
+	err := d.ear.Listen(a)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return takenError(a, d.port)
+	}
+	return err
+}
+
+// Release frees the port on each address that Hear took and keep refuses.
+func (d *Desk) Release(keep func(hostnet.Address) bool) { d.ear.Keep(keep) }
+
+// Close frees the sockets, and hangs up on the pings that use the desk.
+func (d *Desk) Close() error { return errors.Join(d.Set(nil, 0), d.ear.Close(), d.relay.Close()) }
+
+// Take reports whether it has dealt with a datagram for QP1. It leaves the pings
+// that it refuses to the link, which counts them as it would any stray MAD.
+func (d *Desk) Take(now roce.Time, path *roce.Path, p *roce.Packet, admitted bool) bool {
+	m, ok := mad.ParseSIDR(p.Payload)
+	switch {
+	case !ok || !mad.Carries(p):
+		return false
+	case m.Reply:
+		return d.Hub.Deliver(path, m)
+	}
+	// A host answers itself, so that one list of targets serves all.
+	return (admitted || path.Src == path.Dst) && d.answer(now, path, p.PKey, m)
+}
+
+// answer replies in any partition, since a ping asks after the host.
+func (d *Desk) answer(now roce.Time, path *roce.Path, key roce.PKey, m mad.SIDR) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	local := d.indexed[path.Index]
+	c, bucket := d.callers[local], &d.limits[maphash.Comparable(d.seed, path.Src)%uint64(len(d.limits))]
+	// A group gets no answer.
+	if c == nil || local.IP() != path.Dst.Addr() || !bucket.Take(now, sourceRate, 1) || !d.total.Take(now, totalRate, 1) {
+		return false
+	}
+	m.Reply = true
+	reply := mad.Packet(key, m.Encode())
+	_ = c.Send(netip.AddrPortFrom(path.Src.Addr(), d.port), &reply) // the asker sees the loss
+	return true
+}
