@@ -9,15 +9,19 @@ const foldStride = 128
 
 var canFold = cpu.X86.HasAVX2 && cpu.X86.HasPCLMULQDQ && hasVPCLMULQDQ()
 
+// foldWider lets foldPacket use 512-bit registers.
+var foldWider = cpu.X86.HasAVX512VPCLMULQDQ
+
 // foldConstants are the multipliers that carry a 128-bit block forward by 128,
-// 256, 512, 768 and 1024 bits, and then those of the final reduction.
-var foldConstants = func() (k [7][2]uint64) {
+// 256, 512, 768 and 1024 bits, then those of the final reduction, and last 2048 bits.
+var foldConstants = func() (k [8][2]uint64) {
 	power := func(n int) uint64 { return uint64(one.shifted(n)) << 1 }
 	for i, distance := range []int{128, 256, 512, 768, 1024} {
 		k[i] = [2]uint64{power(distance + 32), power(distance - 32)}
 	}
 	k[5] = [2]uint64{power(96), power(64)}
 	k[6] = [2]uint64{0x1db710641, 0x1f7011641} // the polynomial, and x^64 divided by it
+	k[7] = [2]uint64{power(2048 + 32), power(2048 - 32)}
 	return k
 }()
 
@@ -34,10 +38,10 @@ func (r register) packet(b []byte) register {
 }
 
 // foldPacket absorbs the BTH at p and the n bytes after it, a positive
-// multiple of foldStride, with 256-bit carry-less multiplication.
+// multiple of foldStride, with carry-less multiplication.
 //
 //go:noescape
-func foldPacket(r register, p *byte, n int, k *[7][2]uint64) register
+func foldPacket(r register, p *byte, n int, k *[8][2]uint64) register
 
 // hasVPCLMULQDQ asks the CPU directly: x/sys/cpu reports it only beside AVX-512.
 func hasVPCLMULQDQ() bool

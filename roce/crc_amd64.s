@@ -8,7 +8,13 @@
 	VPCLMULQDQ $0x11, k, acc, acc; \
 	VPXOR      tmp, acc, acc
 
-// func foldPacket(r register, p *byte, n int, k *[7][2]uint64) register
+// ABSORB is FOLD, and then adds data.
+#define ABSORB(k, acc, tmp, data) \
+	VPCLMULQDQ $0x00, k, acc, tmp; \
+	VPCLMULQDQ $0x11, k, acc, acc; \
+	VPTERNLOGQ $0x96, data, tmp, acc
+
+// func foldPacket(r register, p *byte, n int, k *[8][2]uint64) register
 TEXT ·foldPacket(SB), NOSPLIT, $0-36
 	MOVL r+0(FP), AX
 	MOVQ p+8(FP), SI
@@ -25,6 +31,12 @@ TEXT ·foldPacket(SB), NOSPLIT, $0-36
 	VMOVDQU (DX), X9
 	FOLD(X9, X0, X4)
 
+	CMPB ·foldWider(SB), $0
+	JEQ  narrow
+	TESTB $128, CL
+	JEQ  wider
+
+narrow:
 	VPXOR          12(SI), Y0, Y0
 	VMOVDQU        44(SI), Y1
 	VMOVDQU        76(SI), Y2
@@ -57,6 +69,8 @@ merge:
 	VPXOR          Y1, Y0, Y0
 	VPXOR          Y3, Y2, Y2
 	VPXOR          Y2, Y0, Y0
+
+reduce:
 	VEXTRACTI128   $1, Y0, X1
 	FOLD(X9, X0, X4)
 	VPXOR          X1, X0, X0
@@ -82,6 +96,37 @@ merge:
 	VZEROUPPER
 	MOVL       AX, ret+32(FP)
 	RET
+
+	// The same with 512-bit registers, for a multiple of 256 bytes.
+wider:
+	VPXORQ          12(SI), Z0, Z0
+	VMOVDQU64       76(SI), Z1
+	VMOVDQU64       140(SI), Z2
+	VMOVDQU64       204(SI), Z3
+	VBROADCASTI32X4 112(DX), Z8
+	SUBQ            $256, CX
+	JZ              widerMerge
+
+widerLoop:
+	ADDQ $256, SI
+	ABSORB(Z8, Z0, Z4, 12(SI))
+	ABSORB(Z8, Z1, Z5, 76(SI))
+	ABSORB(Z8, Z2, Z6, 140(SI))
+	ABSORB(Z8, Z3, Z7, 204(SI))
+	SUBQ $256, CX
+	JNZ  widerLoop
+
+widerMerge:
+	VBROADCASTI32X4 64(DX), Z10
+	VBROADCASTI32X4 32(DX), Z11
+	VBROADCASTI128  16(DX), Y12
+	ABSORB(Z10, Z0, Z4, Z2)
+	ABSORB(Z10, Z1, Z5, Z3)
+	ABSORB(Z11, Z0, Z4, Z1)
+	VEXTRACTI64X4   $1, Z0, Y1
+	FOLD(Y12, Y0, Y4)
+	VPXOR           Y1, Y0, Y0
+	JMP             reduce
 
 // func hasVPCLMULQDQ() bool
 TEXT ·hasVPCLMULQDQ(SB), NOSPLIT, $0-1
