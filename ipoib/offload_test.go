@@ -68,6 +68,36 @@ func TestOnlyAPeerThatAgreedGetsSuperPackets(t *testing.T) {
 	agreed.wantSegments(broadcast, 900)
 }
 
+func TestPaddingKeepsTrainsWholeAndShowsNothing(t *testing.T) {
+	s := newSegment(t)
+	a, b := s.add(offloading), s.add(offloading)
+	a.wantReach("setting up", b, 100)
+	var tails [][]byte
+	s.passes = func(train *roce.Train) bool {
+		var r roce.Reader
+		var p roce.Packet
+		for r.Reset(train); r.More() && r.Next(&p) == nil; {
+			if p.Opcode == roce.OpSendLast {
+				tails = append(tails, bytes.Clone(p.Payload))
+			}
+		}
+		return true
+	}
+	const full = 60<<10 - frame.HeaderLen - 28
+	// The first ones leave their bytes in the buffers that the later ones get.
+	for _, c := range []struct{ short, tail int }{{0, 1024}, {0, 1024}, {400, 1024}, {300, 1024}, {500, 524}} {
+		packet := a.super(b, full-c.short)
+		a.writeOffloaded(packet, 1400)
+		s.run(time.Second)
+		if got := b.read(); len(got) != 1 || !bytes.Equal(got[0], packet) {
+			t.Fatalf("%+v did not arrive as it was sent", c)
+		}
+		if tail := tails[len(tails)-1]; len(tail) != c.tail || len(bytes.Trim(tail[1024-c.short:], "\x00")) > 0 {
+			t.Errorf("%+v ends with %x", c, tail)
+		}
+	}
+}
+
 func TestAPlainPeerGetsOrdinaryFrames(t *testing.T) {
 	s := newSegment(t)
 	a := s.add(offloading)
@@ -103,7 +133,9 @@ func TestOffloadsDoNotAllocate(t *testing.T) {
 			}
 		}
 	}
-	burst()
+	for range 10 { // until the windows, and so the pools, have grown
+		burst()
+	}
 	if allocs := testing.AllocsPerRun(3, burst); allocs != 0 || a.link().Counters.RC.MessagesSent < 500 {
 		t.Errorf("%v allocations per burst, with %+v", allocs, a.link().Counters.RC)
 	}
@@ -188,13 +220,13 @@ func FuzzOffload(f *testing.F) {
 			}
 			return
 		}
-		if !bytes.Equal(got[0], packet) || h.lastWork != ipoib.Offload(work) {
+		if !bytes.HasPrefix(packet, got[0]) || h.lastWork != ipoib.Offload(work) {
 			t.Fatalf("delivered %x with work %d", got[0], h.lastWork)
 		}
 		if work == 0 {
 			return
 		}
-		whole, err := offload.Parse(packet, offload.Work(work))
+		whole, err := offload.Parse(got[0], offload.Work(work))
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -32,10 +32,10 @@ type ConnConfig struct {
 // Conn is a connection's queue pair, and its place in the worker that owns it.
 type Conn struct {
 	// Any goroutine may read these.
-	qpn        roce.QPN
-	owner, mtu int
-	offload    bool
-	receiveMTU int
+	qpn                 roce.QPN
+	owner, mtu          int
+	offload             bool
+	receiveMTU, pathMTU int
 
 	header   roce.Path
 	extended bool
@@ -65,7 +65,7 @@ func newConn(config *ConnConfig, workers int) *Conn {
 	header := config.RC.Path
 	c := &Conn{
 		qpn: config.RC.LocalQPN, owner: qpn.Worker(config.RC.LocalQPN, workers), mtu: config.MTU,
-		offload: config.Offload, receiveMTU: config.RC.MaxReceive - frame.HeaderLen,
+		offload: config.Offload, pathMTU: int(config.RC.PathMTU), receiveMTU: config.RC.MaxReceive - frame.HeaderLen,
 		header: header, extended: config.RC.Selective, activity: config.Activity,
 	}
 	c.origin = origin{conn: c, path: cm.Peer{Index: header.Index, Local: header.Src, Remote: header.Dst}}
@@ -112,6 +112,7 @@ func (c *Conn) send(now roce.Time, m *rc.Message) {
 		return
 	}
 	c.activity.Used.Set(now)
+	pad(m, c.pathMTU)
 	c.qp.Send(now, m)
 	c.schedule()
 }

@@ -66,6 +66,16 @@ func (l *link) emitPieces(c offload.Cutter, t frame.EtherType, flow uint32, emit
 	}
 }
 
+// pad fills the last packet of a frame that has work left, if that adds under one
+// part in 128. A short packet ends a train, and the kernel's cost is by the train.
+func pad(m *rc.Message, pathMTU int) {
+	n := len(m.Data)
+	if short := -n & (pathMTU - 1); workOf(m) != offload.None && short < n/128 && n+short <= cap(m.Data) {
+		m.Data = m.Data[:n+short]
+		clear(m.Data[n:])
+	}
+}
+
 // acceptWork checks the work that a received frame names. It is the peer's
 // claim, and the kernel would believe it.
 func (from *origin) acceptWork(m *rc.Message) bool {
@@ -76,6 +86,9 @@ func (from *origin) acceptWork(m *rc.Message) bool {
 		return true
 	case workOf(m) == offload.None:
 		return len(packet) <= c.receiveMTU
+	}
+	if ip, err := frame.ParseIP(packet); err == nil {
+		packet, m.Data = packet[:ip.Len], m.Data[:frame.HeaderLen+ip.Len] // without its padding
 	}
 	whole, err := offload.Accept(packet, workOf(m))
 	return err == nil && whole.Longest() <= c.receiveMTU

@@ -13,9 +13,10 @@ type packet struct {
 	message *rc.Message
 }
 
-// packetOf parses a frame that the link itself has made or checked.
+// packetOf parses a frame that the link itself has made, and takes off any padding.
 func packetOf(m *rc.Message) packet {
 	ip, _ := frame.ParseIP(m.Data[frame.HeaderLen:])
+	m.Data = m.Data[:frame.HeaderLen+ip.Len]
 	return packet{ip: ip, message: m}
 }
 
