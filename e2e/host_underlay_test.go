@@ -160,7 +160,6 @@ func TestDefaultRouteIntoTheTunnelMakesNoLoop(t *testing.T) {
 	}
 }
 
-// An address on the loopback device has no device to bind its sockets to.
 func TestLoopbackUnderlayWorksAndMakesNoLoop(t *testing.T) {
 	t.Parallel()
 	a, b, atA, atB := routedPair(t, "lo")
@@ -169,15 +168,13 @@ func TestLoopbackUnderlayWorksAndMakesNoLoop(t *testing.T) {
 	must(t, a.Ping(b.Overlay4, fullSize))
 
 	a.IP("route add default via %s metric 1", b.Overlay4)
-	lab.Eventually(t, patience, func() error {
-		nudge(t, a, b.Overlay4)
-		if dropped(onA, "transmit", "underlay_unreachable") == 0 {
-			return fmt.Errorf("%s has not caught its own packets", a.Name)
-		}
-		return nil
-	})
+	must(t, pingUntil(time.Now().Add(underlayRecovery), a, b))
 	wantQuiet(t, onA)
-	a.IP("route del default via %s", b.Overlay4)
+	a.IP("route del default via %s", b.IPv4) // now the tunnel is the only way
+	nudge(t, a, b.Overlay4)
+	awaitPortState(t, onA, ipoib.StateInit)
+	wantQuiet(t, onA)
+	a.IP("route replace default via %s metric 1", b.IPv4)
 	must(t, pingUntil(time.Now().Add(underlayRecovery), a, b))
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/fnv"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -169,6 +170,8 @@ type GIDEntry struct {
 	VLAN uint16
 	// MTU is the device's.
 	MTU int
+	// PeerMTUs has the MTU of the route to each remote address for which that is smaller.
+	PeerMTUs map[netip.Addr]int
 	// Ports are the UDP source ports, one for each connection to a peer.
 	Ports []uint16
 	// Links are the indexes in Config.Links of the links that use this address.
@@ -183,7 +186,7 @@ type GIDEntry struct {
 
 // entry returns e as the parts see it, sharing nothing with it.
 func (e *GIDEntry) entry(port uint16) *gid.Entry {
-	own := &gid.Entry{Index: e.Index, Address: e.Address, Device: e.Device, VLAN: e.VLAN, MTU: e.MTU, Port: port}
+	own := &gid.Entry{Index: e.Index, Address: e.Address, Device: e.Device, VLAN: e.VLAN, MTU: e.MTU, PeerMTUs: maps.Clone(e.PeerMTUs), Port: port}
 	own.Ports[gid.Connection] = slices.Clone(e.Ports)
 	own.Ports[gid.Signal] = []uint16{cmp.Or(e.SignalPort, e.Ports[0])}
 	own.Ports[gid.Datagram] = []uint16{cmp.Or(e.DatagramPort, e.Ports[0])}

@@ -20,6 +20,7 @@ const (
 	DropUnderlayError   = DropReason(drop.UnderlayError)   // a send failed in any other way
 	DropTooBig          = DropReason(drop.TooBig)          // a packet from the TUN was larger than the link can carry
 	DropBadPacket       = DropReason(drop.BadPacket)       // a packet from the TUN contradicted itself
+	DropWrongPath       = DropReason(drop.WrongPath)       // a packet arrived by a device that is not its address's VLAN
 )
 
 // Counters count what one interface has done since the start. A packet that

@@ -1,5 +1,7 @@
 package roce
 
+import "slices"
+
 // Train is packets that cross the socket interface as one UDP datagram: all
 // Segment bytes long, but for the last, which may be shorter. On the wire each
 // is a datagram of its own.
@@ -15,6 +17,14 @@ func (t *Train) Packets() int {
 		return 1
 	}
 	return (len(t.Data) + t.Segment - 1) / t.Segment
+}
+
+// Split makes t's ICRCs true for packets that are each sent by themselves, and marks its path so.
+func (t *Train) Split() {
+	t.Path.Single = true
+	for packet := range slices.Chunk(t.Data, t.Segment) {
+		newOuter(&t.Path, len(packet)).seal(packet, 0)
+	}
 }
 
 // What every kernel with UDP segmentation accepts in one send. Older ones count
@@ -75,7 +85,7 @@ func (b *Batch) Add(path *Path, p *Packet) bool {
 	t.Data = t.Data[:len(t.Data)+n]
 	b.count++
 	b.packets++
-	b.open = b.segmented && n == t.Segment && b.packets < maxTrainPackets
+	b.open = b.segmented && !path.Single && n == t.Segment && b.packets < maxTrainPackets
 	return true
 }
 
@@ -111,11 +121,10 @@ func (b *Batch) Reset() {
 func (b *Batch) Unsegment() {
 	singles := make([]Train, 0, b.maxTrains)
 	for _, t := range b.Trains() {
-		for rest := t.Data; len(rest) > 0; {
-			n := min(t.Segment, len(rest))
-			newOuter(&t.Path, n).seal(rest[:n], 0)
-			singles = append(singles, Train{Path: t.Path, Data: rest[:n], Segment: n})
-			rest = rest[n:]
+		path := t.Path
+		t.Split()
+		for packet := range slices.Chunk(t.Data, t.Segment) {
+			singles = append(singles, Train{Path: path, Data: packet, Segment: len(packet)})
 		}
 	}
 	b.trains, b.sent, b.segmented, b.open = singles, 0, false, false

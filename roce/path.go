@@ -56,6 +56,8 @@ type Path struct {
 	Class TrafficClass
 	// HopLimit is reported on receipt. The kernel chooses it when sending.
 	HopLimit uint8
+	// Single has each packet sent by itself, for a path that spoils trains.
+	Single bool
 }
 
 // PathMTU is the most payload that one packet carries, in bytes: a power of

@@ -1,11 +1,14 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
+	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
@@ -29,6 +32,7 @@ const (
 type gid struct {
 	index    roce.GIDIndex
 	address  hostnet.Address
+	limits   map[netip.Addr]int // as in hostnet.Underlay
 	links    []int
 	groups   []netip.Addr
 	endpoint *underlay.Endpoint
@@ -55,6 +59,7 @@ func (d *daemon) refreshUnderlay() {
 		d.problems.fail(err)
 		return
 	}
+	host.Port = d.Config.Port
 	cfg := d.deviceConfig(d.told.Workers)
 	plan := d.planGIDs(host, cfg.Links)
 	d.pings.makeWay(host, plan)
@@ -67,6 +72,9 @@ func (d *daemon) refreshUnderlay() {
 
 	var entries []ipoib.GIDEntry
 	for _, g := range gids {
+		if err := g.endpoint.Follow(g.address.Exit, host.Foreign(g.address)); err != nil {
+			d.problems.fail(err)
+		}
 		entries = append(entries, g.entry())
 	}
 	reconfigure, renumber := !reflect.DeepEqual(cfg, d.told), !reflect.DeepEqual(entries, d.toldGIDs)
@@ -124,7 +132,7 @@ func (d *daemon) window() int { return d.granted / 2 }
 // planGIDs returns the table that the host calls for, as yet without sockets.
 func (d *daemon) planGIDs(host *hostnet.Snapshot, links []ipoib.LinkConfig) (plan []*gid) {
 	for link := range links {
-		wanted := member.PlanFor(host, &d.Config.Interfaces[link], d.names)
+		wanted := member.PlanFor(host, &d.Config.Interfaces[link], d.names, d.inUse(link)...)
 		for _, peer := range wanted.Peers {
 			links[link].Peers = append(links[link].Peers, peer.WithZone(""))
 		}
@@ -132,15 +140,17 @@ func (d *daemon) planGIDs(host *hostnet.Snapshot, links []ipoib.LinkConfig) (pla
 			d.problems.warn(errors.New(p.String()))
 		}
 		for _, a := range wanted.Addresses {
-			g := findGID(plan, a)
+			g := findGID(plan, a.Address)
 			if g == nil && len(plan) == maxGIDs {
 				d.problems.warn(fmt.Errorf("using only the first %d underlay addresses; name those wanted with --bind", maxGIDs))
 				break
 			}
 			if g == nil {
-				g = &gid{address: a}
+				g = &gid{address: a.Address, limits: map[netip.Addr]int{}}
 				plan = append(plan, g)
 			}
+			g.address.Exit = cmp.Or(g.address.Exit, a.Exit)
+			maps.Copy(g.limits, a.Limits)
 			if !slices.Contains(g.links, link) {
 				g.links = append(g.links, link)
 			}
@@ -151,15 +161,37 @@ func (d *daemon) planGIDs(host *hostnet.Snapshot, links []ipoib.LinkConfig) (pla
 			}
 		}
 	}
+	for _, g := range plan {
+		g.address.Twin = slices.ContainsFunc(plan, g.isTwin)
+	}
 	return plan
+}
+
+// isTwin reports whether o has g's address on another device, where only one socket
+// could have it unless both are bound. Those of a link-local address always are.
+func (g *gid) isTwin(o *gid) bool {
+	a, b := g.address, o.address
+	return a.IP() == b.IP() && a.IfIndex != b.IfIndex && a.VRF == b.VRF && (a.IP().Is4() || !a.IP().IsLinkLocalUnicast())
+}
+
+func (d *daemon) inUse(link int) (addresses []netip.Addr) {
+	for _, g := range d.gids {
+		if slices.Contains(g.links, link) {
+			addresses = append(addresses, g.address.IP())
+		}
+	}
+	return addresses
 }
 
 // openGIDs gives the planned entries their sockets, and returns those that have them.
 func (d *daemon) openGIDs(plan []*gid) (gids []*gid) {
 	for _, g := range plan {
-		if old := findGID(d.gids, g.address); old != nil {
+		if old := findGID(d.gids, g.address); old != nil && old.address.EntryDevice() == g.address.EntryDevice() {
 			g.index, g.endpoint = old.index, old.endpoint
 			gids = append(gids, g)
+			continue
+		} else if old != nil || slices.ContainsFunc(d.gids, func(o *gid) bool { return g.isTwin(o) && (!o.address.Twin || !g.address.Twin) }) {
+			d.problems.retry(time.Millisecond) // once the old sockets have closed
 			continue
 		}
 		taken := func(o *gid) bool { return o.index == g.index }

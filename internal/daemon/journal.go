@@ -12,7 +12,7 @@ import (
 )
 
 // segmentationRefused is the one event that workers themselves report.
-const segmentationRefused ipoib.EventKind = "the kernel refuses UDP segmentation; sending packets singly, which is slower"
+const segmentationRefused ipoib.EventKind = "the kernel refuses UDP segmentation for this peer; sending such packets singly, which is slower"
 
 const (
 	journalPeriod  = 10 * time.Second

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -24,13 +25,12 @@ var errStopped = errors.New("the daemon is stopping")
 
 // A plane is the ipoib.Device with its workers: all that goroutines share.
 type plane struct {
-	origin  time.Time
-	device  *ipoib.Device
-	journal *journal
-	workers []*worker
-	port    uint16
-	// unsegmented is set once UDP segmentation is turned off or refused.
-	unsegmented atomic.Bool
+	origin   time.Time
+	device   *ipoib.Device
+	journal  *journal
+	workers  []*worker
+	port     uint16
+	refusals refusals
 
 	// Goroutines other than workers take turns at the device, so that one stopwatch can time them.
 	visitor  sync.Mutex
@@ -41,6 +41,23 @@ type plane struct {
 	started bool // the supervisor's
 	running sync.WaitGroup
 	stopped chan struct{}
+}
+
+// refusals has the peers for which the kernel has refused a train, so that each is logged once.
+type refusals struct {
+	mu    sync.Mutex
+	peers []roce.GID
+}
+
+func (r *refusals) first(peer roce.GID) bool {
+	const most = 32 // by then it is plainly the device or the kernel
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.peers) == most || slices.Contains(r.peers, peer) {
+		return false
+	}
+	r.peers = append(r.peers, peer)
+	return true
 }
 
 // A stopwatch lets any goroutine see for how long another has been at one task.
@@ -57,7 +74,6 @@ func (s *stopwatch) exceeds(limit time.Duration) bool {
 func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, gso bool) (*plane, error) {
 	// Protocol code may take a zero time to mean "never yet".
 	p := &plane{origin: time.Now().Add(-time.Hour), journal: j, port: cfg.Port, stopped: make(chan struct{})}
-	p.unsegmented.Store(!gso)
 	var err error
 	if p.device, err = ipoib.NewDevice(p.now(), cfg); err != nil {
 		return nil, err
@@ -67,6 +83,9 @@ func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, gso bool) (*plane, 
 		if err != nil {
 			p.stop()
 			return nil, err
+		}
+		if !gso {
+			w.loop.Batch().Unsegment()
 		}
 		p.workers = append(p.workers, w)
 	}

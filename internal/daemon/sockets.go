@@ -24,14 +24,14 @@ func (g *gid) entry() ipoib.GIDEntry {
 	return ipoib.GIDEntry{
 		Index: g.index, Address: a.Prefix, Device: a.Device, VLAN: a.VLAN, MTU: a.MTU, Links: g.links,
 		Ports: ports[:lanes], SignalPort: ports[lanes], DatagramPort: ports[lanes+1], SilentPort: ports[lanes+2],
+		PeerMTUs: g.limits,
 	}
 }
 
 // A socketTable is the GID table as workers see it. It never changes once they have it.
 type socketTable struct {
 	endpoints underlay.Table
-	links     []int        // by GID index, the link that answers for its drops
-	routed    []netip.Addr // the GIDs that are bound to no device
+	links     []int // by GID index, the link that answers for its drops
 }
 
 func socketsOf(gids []*gid) *socketTable {
@@ -42,9 +42,6 @@ func socketsOf(gids []*gid) *socketTable {
 	s := &socketTable{endpoints: make(underlay.Table, size), links: make([]int, size)}
 	for _, g := range gids {
 		s.endpoints[g.index], s.links[g.index] = g.endpoint, g.links[0]
-		if g.address.Routed {
-			s.routed = append(s.routed, g.address.IP())
-		}
 	}
 	return s
 }
@@ -57,12 +54,12 @@ func (s *socketTable) linkOf(index roce.GIDIndex) int {
 }
 
 // sent recognises a RoCEv2 packet of ours that has been routed into the tunnel,
-// as can happen when its socket is bound to no device.
+// as happens between a change of routes and our following it.
 func (s *socketTable) sent(packet []byte, port uint16) bool {
 	var source netip.Addr
 	var udp []byte
 	switch {
-	case len(s.routed) == 0 || len(packet) < 48:
+	case len(packet) < 48:
 		return false
 	case packet[0] == 0x45 && packet[9] == unix.IPPROTO_UDP:
 		source, udp = netip.AddrFrom4([4]byte(packet[12:])), packet[20:]
@@ -71,5 +68,7 @@ func (s *socketTable) sent(packet []byte, port uint16) bool {
 	default:
 		return false
 	}
-	return binary.BigEndian.Uint16(udp[2:]) == port && slices.Contains(s.routed, source)
+	return binary.BigEndian.Uint16(udp[2:]) == port && slices.ContainsFunc(s.endpoints, func(e *underlay.Endpoint) bool {
+		return e != nil && e.Sends(netip.AddrPortFrom(source, binary.BigEndian.Uint16(udp)))
+	})
 }

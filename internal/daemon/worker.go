@@ -32,12 +32,11 @@ type worker struct {
 	quit atomic.Bool
 	loop *engine.Loop // to wake it
 
-	plane       *plane
-	core        *ipoib.Worker
-	queues      []queue // by link
-	sockets     *socketTable
-	lastSent    roce.GIDIndex
-	unsegmented bool
+	plane    *plane
+	core     *ipoib.Worker
+	queues   []queue // by link
+	sockets  *socketTable
+	lastSent roce.GIDIndex
 	// counted is how many of each endpoint's drops the first worker has counted.
 	counted map[*underlay.Endpoint]uint64
 }
@@ -161,10 +160,6 @@ func (w *worker) readFailed(link int, err error) {
 // transmit fills and sends one batch, and reports whether there is more to do at once.
 func (w *worker) transmit(now roce.Time) (more bool) {
 	batch := w.loop.Batch()
-	if !w.unsegmented && w.plane.unsegmented.Load() {
-		w.unsegmented = true
-		batch.Unsegment()
-	}
 	w.core.Transmit(now, batch)
 	if trains := batch.Trains(); len(trains) > 0 || w.loop.Blocked() {
 		if len(trains) > 0 {
@@ -184,8 +179,8 @@ func (w *worker) account(r underlay.Result) {
 	w.core.CountDrop(link, ipoib.DropUnderlayRoute, uint64(r.Unreachable))
 	w.core.CountDrop(link, ipoib.DropUnderlayStalled, uint64(r.Stalled))
 	w.core.CountDrop(link, ipoib.DropUnderlayError, uint64(r.Failed))
-	if r.Refused != 0 && !p.unsegmented.Swap(true) {
-		p.journal.event(ipoib.Event{Kind: segmentationRefused, Cause: r.Refused})
+	if r.Refused != 0 && p.refusals.first(r.RefusedTo) {
+		p.journal.event(ipoib.Event{Kind: segmentationRefused, Peer: r.RefusedTo.Addr(), Cause: r.Refused})
 	}
 }
 
@@ -212,6 +207,7 @@ func (w *worker) countSocketDrops() {
 			counted[e] = e.Drops()
 			// The kernel's counters have 32 bits.
 			w.core.CountDrop(w.sockets.links[index], ipoib.DropSocketFull, uint64(uint32(counted[e]-w.counted[e])))
+			w.core.CountDrop(w.sockets.links[index], ipoib.DropWrongPath, e.TakeStrays())
 		}
 	}
 	w.counted = counted

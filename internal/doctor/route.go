@@ -23,7 +23,7 @@ func (e *exam) checkUnderlay(ctx context.Context, i config.Interface) {
 	}
 	plan := member.PlanFor(e.host, &i, e.resolve(ctx, i))
 	for _, a := range plan.Addresses {
-		e.use(a)
+		e.use(a.Address)
 	}
 	for _, p := range plan.Problems {
 		e.explain(p, plan.Peers)

@@ -27,6 +27,7 @@ type Route struct {
 	Local  bool // the destination is this host
 	Table  uint32
 	Bits   int // the length of its prefix
+	Metric uint32
 	MTU    int // 0 unless the route sets one
 	Source netip.Addr
 	Hops   []Hop
@@ -73,7 +74,7 @@ func (a *Asker) route(q Query, flags uint32) (Route, error) {
 	header, attrs := nl.DeserializeRtMsg(answer), parse(answer[unix.SizeofRtMsg:])
 	metrics := parse(attrs[unix.RTA_METRICS])
 	r := Route{
-		Local: header.Type == unix.RTN_LOCAL, Table: attrs.number(unix.RTA_TABLE), Bits: int(header.Dst_len),
+		Local: header.Type == unix.RTN_LOCAL, Table: attrs.number(unix.RTA_TABLE), Bits: int(header.Dst_len), Metric: attrs.number(unix.RTA_PRIORITY),
 		MTU: int(metrics.number(unix.RTAX_MTU)), Source: attrs.address(unix.RTA_PREFSRC),
 	}
 	switch {

@@ -21,12 +21,15 @@ type Needs struct {
 	Interface string
 	Bind      []Bind // if empty, the routes to the peers decide
 	Peers     []netip.Addr
+	Allow     []netip.Prefix
 	Group     netip.Addr // if one is configured
+	// InUse has the addresses that the peers have come to know.
+	InUse []netip.Addr
 }
 
 // A Choice is the underlay of one interface.
 type Choice struct {
-	Addresses []Address // to use now, in order of preference
+	Addresses []Underlay // to use now, in order of preference
 	Problems  []Problem
 }
 
@@ -51,18 +54,22 @@ func (s *Snapshot) Choose(n Needs) (c Choice) {
 		}
 	}
 	if len(n.Bind) == 0 {
-		if found = s.towardPeers(n.Peers); len(found) == 0 {
+		if found = s.towardPeers(&n); len(found) == 0 {
 			complain(Problem{Kind: NoRoute})
 		}
 	}
-	for _, a := range found {
-		switch {
-		case !a.Up:
-			complain(Problem{Kind: Down, Address: a})
-		case roce.PathMTUFor(a.MTU) == 0:
-			complain(Problem{Kind: SmallMTU, Address: a})
+	allDown := !slices.ContainsFunc(found, func(a Address) bool { return a.Up })
+	for _, u := range s.examineAll(&n, found) {
+		// An address outlives its device's carrier if another is set up to stand in.
+		switch u.Up = u.Up || allDown && u.specific; {
+		case !u.Up:
+			complain(Problem{Kind: Down, Address: u.Address})
+		case u.Routed && !u.carried:
+			complain(Problem{Kind: NoRoute})
+		case roce.PathMTUFor(u.MTU) == 0:
+			complain(Problem{Kind: SmallMTU, Address: u.Address})
 		default:
-			c.Addresses = append(c.Addresses, a)
+			c.Addresses = append(c.Addresses, u)
 		}
 	}
 	if len(c.Problems) > 0 {
@@ -79,9 +86,36 @@ func (s *Snapshot) Choose(n Needs) (c Choice) {
 	return c
 }
 
+// examineAll follows the routes from each address to those whom an interface speaks to.
+func (s *Snapshot) examineAll(n *Needs, found []Address) (all []Underlay) {
+	targets := slices.DeleteFunc(slices.Clone(n.Peers), s.isOwn)
+	for _, p := range n.Allow {
+		targets = append(targets, sample(p))
+	}
+	s.survey(func(s surveyor) {
+		for _, a := range found {
+			named := slices.ContainsFunc(n.Bind, func(b Bind) bool { return s.devices[b.Device] == a.IfIndex })
+			rival := func(device int) bool {
+				return named || slices.ContainsFunc(found, func(o Address) bool { return o.IfIndex == device })
+			}
+			own := targets
+			if len(n.Peers) == 0 && !a.Prefix.IsSingleIP() {
+				own = append(slices.Clip(own), sample(a.Prefix))
+			}
+			all = append(all, s.examine(a, own, rival))
+		}
+	})
+	return all
+}
+
+func (s *Snapshot) isOwn(ip netip.Addr) bool {
+	_, ok := s.Find(ip)
+	return ok
+}
+
 // speaks reports whether an address in use has the IP version of ip.
 func (c Choice) speaks(ip netip.Addr) bool {
-	return slices.ContainsFunc(c.Addresses, func(a Address) bool { return a.IP().Is4() == ip.Is4() })
+	return slices.ContainsFunc(c.Addresses, func(a Underlay) bool { return a.IP().Is4() == ip.Is4() })
 }
 
 // Bound returns the addresses that b stands for, usable or not. Nearly every
@@ -102,32 +136,55 @@ func (s *Snapshot) Bound(b Bind, peers []netip.Addr) []Address {
 	return wider
 }
 
-// towardPeers returns, for each IP version among the peers, the source address
-// of the route to the first of them.
-func (s *Snapshot) towardPeers(peers []netip.Addr) (found []Address) {
-	var own []Address
-	var others []netip.Addr
-	for _, peer := range peers {
-		if a, ok := s.Find(peer); ok {
-			own = append(own, a)
-		} else {
-			others = append(others, peer)
-		}
-	}
+// towardPeers returns the addresses of each IP version that the peers know us by.
+func (s *Snapshot) towardPeers(n *Needs) (found []Address) {
+	others := slices.DeleteFunc(slices.Clone(n.Peers), s.isOwn)
 	for _, is4 := range []bool{true, false} {
-		source, ok := s.firstRoute(others, is4)
-		// A list that serves all hosts names this one, and the others let in only that address.
-		listed := slices.IndexFunc(own, func(a Address) bool {
-			return a.IP().Is4() == is4 && (!ok || a.Routed || a.IfIndex == source.IfIndex)
-		})
-		switch {
-		case listed >= 0 && !slices.Contains(own, source):
-			found = append(found, own[listed])
-		case ok:
+		source, routed := s.firstRoute(others, is4)
+		if routed {
+			source = s.incumbent(n, source)
+		}
+		if listed := s.listed(n, is4, source); len(listed) > 0 {
+			found = append(found, listed...)
+		} else if routed {
 			found = append(found, source)
 		}
 	}
 	return found
+}
+
+// incumbent returns the address in use that can do what the kernel's choice does,
+// or else that choice. The kernel's changes as other addresses come and go.
+func (s *Snapshot) incumbent(n *Needs, source Address) Address {
+	nearby := func(a Address) bool {
+		return slices.ContainsFunc(n.Peers, func(p netip.Addr) bool { return a.Prefix.Contains(p) && !s.isOwn(p) })
+	}
+	for _, a := range s.OnDevice(source.Device) {
+		if slices.Contains(n.InUse, a.IP()) && a.IP().Is4() == source.IP().Is4() && (nearby(a) || !nearby(source)) {
+			return a
+		}
+	}
+	return source
+}
+
+// listed returns our own addresses among the peers, which are all that the others
+// let in when one list serves all hosts. A device gets one: a second would add nothing.
+func (s *Snapshot) listed(n *Needs, is4 bool, source Address) (own []Address) {
+	rank := func(a Address) int {
+		return slices.Index([]bool{slices.Contains(n.InUse, a.IP()), a == source, true}, true)
+	}
+	for _, peer := range n.Peers {
+		a, ok := s.Find(peer)
+		if !ok || a.IP().Is4() != is4 || a.IP().IsLoopback() && !source.IP().IsLoopback() {
+			continue
+		}
+		if i := slices.IndexFunc(own, func(o Address) bool { return o.IfIndex == a.IfIndex }); i < 0 {
+			own = append(own, a)
+		} else if rank(a) < rank(own[i]) {
+			own[i] = a
+		}
+	}
+	return own
 }
 
 func (s *Snapshot) firstRoute(peers []netip.Addr, is4 bool) (Address, bool) {
@@ -161,6 +218,16 @@ func (s *Snapshot) SpeaksIPv4(binds []Bind, peers []netip.Addr) bool {
 // bound addresses it prefers the kernel's choice, then one in the peer's subnet,
 // then any of its IP version.
 func (s *Snapshot) Source(binds []Bind, peer netip.Addr) (Address, bool) {
+	a, ok := s.source(binds, peer)
+	if ok {
+		for _, u := range s.examineAll(&Needs{Bind: binds, Peers: []netip.Addr{peer}}, []Address{a}) {
+			a = u.Address
+		}
+	}
+	return a, ok
+}
+
+func (s *Snapshot) source(binds []Bind, peer netip.Addr) (Address, bool) {
 	routed, reachable := s.Toward(peer)
 	if len(binds) == 0 {
 		return routed, reachable

@@ -6,5 +6,5 @@
 // Everything here only reads, and acts on the calling thread's network
 // namespace.
 //
-// Of this module the package imports only roce and internal/netwatch.
+// Of this module the package imports only roce, internal/fib and internal/netwatch.
 package hostnet

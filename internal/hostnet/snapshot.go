@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/netwatch"
+	"ipoibd/roce"
 )
 
 // Address is one of the machine's addresses, with the device that it is on.
@@ -21,10 +22,15 @@ type Address struct {
 	VLAN    uint16 // 0 if the device is not a VLAN
 	MTU     int
 	Up      bool // the device is up and has a carrier
-	// Routed marks an address on a loopback or dummy device, as routed fabrics
-	// use. Its packets come and go by other devices, so its sockets are bound
-	// to none, and its MTU is the smallest of theirs.
+	// Routed marks an address on a loopback, dummy or VRF device, as routed fabrics
+	// use. Its packets come and go by other devices, and its MTU is theirs.
 	Routed bool
+	// VRF is the index of the device's VRF, or 0.
+	VRF int
+	// Exit is the index of the device that its packets must leave by, or 0 if the routes decide.
+	Exit int
+	// Twin says that the same address is also in use on another device.
+	Twin bool
 
 	transient bool // temporary or deprecated, so a poor identity
 }
@@ -32,9 +38,24 @@ type Address struct {
 // IP returns the address alone.
 func (a Address) IP() netip.Addr { return a.Prefix.Addr() }
 
+// EntryDevice returns the index of the device to bind receiving sockets to, or 0.
+func (a Address) EntryDevice() int {
+	if a.Twin {
+		return a.IfIndex
+	}
+	return a.VRF
+}
+
+// ExitDevice is EntryDevice for sending sockets.
+func (a Address) ExitDevice() int { return cmp.Or(a.Exit, a.EntryDevice()) }
+
 // A Snapshot is the addresses that could be GIDs, at one moment.
 type Snapshot struct {
+	// Port is where our packets go, which a routing rule may look at.
+	Port uint16
+
 	addresses []Address
+	links     map[int]Address // by index, what every address of a device shares
 	tunnels   []int
 	devices   map[string]int
 }
@@ -51,10 +72,10 @@ func Read(tunnels ...int) (*Snapshot, error) {
 	if err != nil {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}
-	s := &Snapshot{tunnels: tunnels, devices: make(map[string]int)}
-	devices := s.describe(links)
+	s := &Snapshot{Port: roce.Port, tunnels: tunnels, devices: make(map[string]int)}
+	s.links = s.describe(links)
 	for _, entry := range list {
-		a, ok := devices[entry.LinkIndex]
+		a, ok := s.links[entry.LinkIndex]
 		if !ok || entry.IPNet == nil || entry.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != 0 {
 			continue
 		}
@@ -81,7 +102,12 @@ func (s *Snapshot) describe(links []netlink.Link) map[int]Address {
 			MTU:     attrs.MTU,
 			// IFF_RUNNING can lag the carrier by a second.
 			Up:     attrs.Flags&net.FlagUp != 0 && attrs.RawFlags&unix.IFF_LOWER_UP != 0,
-			Routed: attrs.Flags&net.FlagLoopback != 0 || link.Type() == "dummy",
+			Routed: attrs.Flags&net.FlagLoopback != 0 || link.Type() == "dummy" || link.Type() == "vrf",
+		}
+		if link.Type() == "vrf" {
+			a.VRF = attrs.Index
+		} else if attrs.Slave != nil && attrs.Slave.SlaveType() == "vrf" {
+			a.VRF = attrs.MasterIndex
 		}
 		if vlan, ok := link.(*netlink.Vlan); ok {
 			a.VLAN = uint16(vlan.VlanId)
@@ -97,7 +123,7 @@ func (s *Snapshot) describe(links []netlink.Link) map[int]Address {
 	}
 	for index, a := range devices {
 		if a.Routed {
-			a.MTU = cmp.Or(smallest, a.MTU)
+			a.MTU = cmp.Or(smallest, a.MTU) // for want of a route to go by
 			devices[index] = a
 		}
 	}

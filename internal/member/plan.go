@@ -14,9 +14,9 @@ type Plan struct {
 	hostnet.Choice
 }
 
-// PlanFor returns the plan for an interface, given its peers' names.
-func PlanFor(local *hostnet.Snapshot, settings *config.Interface, names Directory) Plan {
-	needs := hostnet.Needs{Interface: settings.Name, Bind: Binds(settings), Group: settings.Group}
+// PlanFor returns the plan for an interface, given its peers' names and any addresses that it uses already.
+func PlanFor(local *hostnet.Snapshot, settings *config.Interface, names Directory, inUse ...netip.Addr) Plan {
+	needs := hostnet.Needs{Interface: settings.Name, Bind: Binds(settings), Allow: settings.Allow, Group: settings.Group, InUse: inUse}
 	seen := make(map[netip.Addr]bool)
 	for _, p := range settings.Peers {
 		addresses := []netip.Addr{p.Addr}

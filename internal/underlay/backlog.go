@@ -83,13 +83,10 @@ func (b *Backlog) Send(now roce.Time, batch *roce.Batch, table Table) (r Result)
 // resume reports whether w's socket has now dealt with all its trains.
 func (b *Backlog) resume(now roce.Time, w *waiting, table Table, r *Result) bool {
 	for w.sent < len(w.trains) {
-		done, refused := b.sender.step(now, w.trains[w.sent:], table, r)
+		done := b.sender.step(now, w.trains[w.sent:], table, r)
 		if r.Blocked {
 			w.block(r)
 			return false
-		}
-		if refused {
-			r.Failed += w.trains[w.sent].Packets() - 1
 		}
 		w.sent += done
 	}

@@ -42,8 +42,7 @@ func OpenCaller(a hostnet.Address, port uint16, class roce.TrafficClass) (*Calle
 	if !a.Routed {
 		device = int(binary.NativeEndian.Uint32(binary.BigEndian.AppendUint32(nil, uint32(a.IfIndex))))
 	}
-	a.Routed = true
-	fd, err := openSocket(a,
+	fd, err := openSocket(a, 0,
 		slices.Concat(sendOptions4, []option{
 			{unix.IPPROTO_IP, unix.IP_RECVERR, 1}, {unix.IPPROTO_IP, unix.IP_TOS, int(class)}, {unix.IPPROTO_IP, unix.IP_UNICAST_IF, device},
 			{unix.IPPROTO_IP, unix.IP_FREEBIND, 1}, // for an address in a VRF

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net/netip"
-	"sync"
-	"sync/atomic"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -21,10 +19,6 @@ const (
 	DefaultBuffer = 16 << 20
 	// sendBuffer bounds what waits in the kernel for a paused or slow device.
 	sendBuffer = 2 << 20
-
-	// RoCEv2 source ports come from the dynamic range.
-	firstSourcePort = 0xc000
-	dynamicPorts    = 0x4000
 )
 
 // Options are the settings of an [Endpoint]. Only Port is required.
@@ -36,6 +30,8 @@ type Options struct {
 	Buffer      int // receive buffer of each socket, if not DefaultBuffer
 	// Extra has the send buffer of each further sending socket.
 	Extra []int
+	// Spares is how many further ports each kind of sending socket has. They open on first use.
+	Spares int
 }
 
 // An Endpoint is the sockets of one GID. Any number of goroutines may send and
@@ -48,24 +44,9 @@ type Endpoint struct {
 
 	unicast []*Socket // by worker
 	groups  []*Socket
-	outlets []*outlet
+	gate    gate
+	outlets outlets
 	dropped uint64 // by sockets now closed
-}
-
-// An outlet is a socket that only sends, from its own source port.
-type outlet struct {
-	fd   int
-	port uint16
-
-	// stallAt is the roce.Time from which a full socket's trains are dropped,
-	// or 0 if it took the last one.
-	stallAt atomic.Int64
-
-	// On IPv4 a packet's own TOS overrides the socket's priority. An outlet that
-	// has a priority therefore sets the TOS on the socket, under mu.
-	priority int
-	mu       sync.Mutex
-	class    roce.TrafficClass
 }
 
 // Open binds the sockets of GID table entry index. If the port is taken, the
@@ -73,12 +54,15 @@ type outlet struct {
 func Open(index roce.GIDIndex, a hostnet.Address, o Options) (*Endpoint, error) {
 	o.Workers, o.SourcePorts, o.Buffer = max(o.Workers, 1), max(o.SourcePorts, 1), cmp.Or(o.Buffer, DefaultBuffer)
 	e := &Endpoint{address: a, options: o, local: roce.Path{Index: index, Dst: roce.GIDOf(a.IP()), DstPort: o.Port}}
+	e.outlets.address, e.outlets.priority = a, o.Priority
 	err := e.listen()
-	for err == nil && len(e.outlets) < o.SourcePorts {
-		err = e.addOutlet(sendBuffer)
+	for _, buffer := range append(slices.Repeat([]int{sendBuffer}, o.SourcePorts), o.Extra...) {
+		err = cmp.Or(err, e.outlets.add(buffer, false))
 	}
-	for i := 0; err == nil && i < len(o.Extra); i++ {
-		err = e.addOutlet(o.Extra[i])
+	for _, buffer := range append([]int{sendBuffer}, o.Extra...) {
+		for range o.Spares {
+			err = cmp.Or(err, e.outlets.add(buffer, true))
+		}
 	}
 	if err != nil {
 		_ = e.Close()
@@ -124,7 +108,11 @@ func (e *Endpoint) listen() error {
 }
 
 func (e *Endpoint) receiveSocket(ip netip.Addr, options ...option) (*Socket, error) {
-	fd, err := openSocket(e.address, receiveOptions4, receiveOptions6)
+	device := e.address.EntryDevice()
+	if ip.IsMulticast() {
+		device = e.address.IfIndex
+	}
+	fd, err := openSocket(e.address, device, receiveOptions4, receiveOptions6)
 	if err != nil {
 		return nil, err
 	}
@@ -139,39 +127,24 @@ func (e *Endpoint) receiveSocket(ip netip.Addr, options ...option) (*Socket, err
 		return nil, err
 	}
 	e.buffer = granted
-	s := &Socket{fd: fd, local: e.local}
+	s := &Socket{fd: fd, local: e.local, gate: &e.gate}
 	s.local.Dst = roce.GIDOf(ip)
 	return s, nil
 }
 
-func (e *Endpoint) addOutlet(buffer int) error {
-	fd, err := openSocket(e.address, sendOptions4, sendOptions6)
-	if err != nil {
-		return err
+// Follow takes what the host now says of the endpoint's address: the device that
+// packets must leave by, if any, and those that none may arrive by. Others may
+// send and receive meanwhile.
+func (e *Endpoint) Follow(exit int, foreign map[int]bool) error {
+	e.gate.foreign.Store(&foreign)
+	if err := e.outlets.setExit(exit); err != nil {
+		return fmt.Errorf("move the sockets of %s to another device: %w", e.address.IP(), err)
 	}
-	out := &outlet{fd: fd}
-	e.outlets = append(e.outlets, out)
-	setBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, buffer)
-	if err := refuseInput(fd); err != nil {
-		return err
-	}
-	if priority := e.options.Priority; priority != 0 {
-		if err := setOptions(fd, option{unix.SOL_SOCKET, unix.SO_PRIORITY, priority}); err != nil {
-			return fmt.Errorf("set priority %d, which above 6 takes CAP_NET_ADMIN: %w", priority, err)
-		}
-		if e.address.IP().Is4() {
-			out.priority = priority
-		}
-	}
-	start := rand.IntN(dynamicPorts)
-	for i := range dynamicPorts {
-		out.port = uint16(firstSourcePort + (start+i)%dynamicPorts)
-		if err := bind(fd, e.address.IP(), out.port, e.address.IfIndex); !errors.Is(err, unix.EADDRINUSE) {
-			return err
-		}
-	}
-	return errors.New("every source port from 49152 up is in use")
+	return nil
 }
+
+// TakeStrays returns how many packets have arrived by a foreign device since the last call.
+func (e *Endpoint) TakeStrays() uint64 { return e.gate.strays.Swap(0) }
 
 // Join starts receiving a multicast group of the endpoint's family, through a
 // socket of worker 0.
@@ -228,13 +201,23 @@ func (e *Endpoint) Sockets(worker int) []*Socket {
 	return sockets
 }
 
-// Ports returns each outlet's source port, the Extra ones last. A train's path must name one of them.
-func (e *Endpoint) Ports() []uint16 {
-	var ports []uint16
-	for _, out := range e.outlets {
+// Ports returns the source ports, the Extra ones last. A train's path must name one of them, or a spare.
+func (e *Endpoint) Ports() []uint16 { return e.ports()[:e.options.SourcePorts+len(e.options.Extra)] }
+
+// Spares returns the spare source ports: Options.Spares of them for the
+// ordinary sockets, and then as many for each Extra one.
+func (e *Endpoint) Spares() []uint16 { return e.ports()[len(e.Ports()):] }
+
+func (e *Endpoint) ports() (ports []uint16) {
+	for _, out := range e.outlets.all {
 		ports = append(ports, out.port)
 	}
 	return ports
+}
+
+// Sends reports whether a source address and port are the endpoint's.
+func (e *Endpoint) Sends(from netip.AddrPort) bool {
+	return from.Addr() == e.address.IP() && slices.ContainsFunc(e.outlets.all, func(out *outlet) bool { return out.port == from.Port() })
 }
 
 // Buffer returns the receive buffer that the kernel granted each socket, in
@@ -256,14 +239,11 @@ func (e *Endpoint) Drops() uint64 {
 
 // Close closes every socket.
 func (e *Endpoint) Close() error {
-	var errs []error
+	errs := e.outlets.close()
 	for _, s := range append(e.unicast, e.groups...) {
 		errs = append(errs, unix.Close(s.fd))
 	}
-	for _, out := range e.outlets {
-		errs = append(errs, unix.Close(out.fd))
-	}
-	e.unicast, e.groups, e.outlets = nil, nil, nil
+	e.unicast, e.groups = nil, nil
 	return errors.Join(errs...)
 }
 
@@ -275,10 +255,5 @@ func (t Table) outlet(p *roce.Path) *outlet {
 	if int(p.Index) >= len(t) || t[p.Index] == nil || t[p.Index].local.Dst != p.Src {
 		return nil
 	}
-	for _, out := range t[p.Index].outlets {
-		if out.port == p.SrcPort {
-			return out
-		}
-	}
-	return nil
+	return t[p.Index].outlets.find(p.SrcPort)
 }

@@ -67,7 +67,7 @@ func TestIPv4IDIsThePlaceInTheTrain(t *testing.T) {
 func TestIPv6AcceptsAZeroChecksum(t *testing.T) {
 	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
 	from, to := open(t, a, a.IPv6, Options{}), open(t, b, b.IPv6, Options{})
-	if err := setOptions(from.outlets[0].fd, option{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_TX, 1}); err != nil {
+	if err := setOptions(from.outlets.all[0].fd, option{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_TX, 1}); err != nil {
 		t.Fatal(err)
 	}
 	batch := newBatch()
@@ -143,13 +143,18 @@ func TestGroups(t *testing.T) {
 	}
 }
 
-func TestPriorityOutlivesTheTrafficClass(t *testing.T) {
+func TestOnlyTheOptionSetsThePriority(t *testing.T) {
+	t.Run("0", func(t *testing.T) { wantPriority(t, 0) })
+	t.Run("5", func(t *testing.T) { wantPriority(t, 5) })
+}
+
+func wantPriority(t *testing.T, priority int) {
 	eachFamily(t, func(t *testing.T, ip func(*lab.Host) netip.Addr) {
 		a, b := lab.Pair(t, lab.Link{})
 		a.Run("nft", "add table inet t; add chain inet t out { type filter hook output priority 0; }; "+
-			"add rule inet t out udp dport 4791 meta priority != 0:5 drop")
-		from, to := open(t, a, ip(a), Options{Priority: 5}), open(t, b, ip(b), Options{})
-		classes := []roce.TrafficClass{roce.ClassOf(26) | roce.ECT0, roce.ClassOf(48), 0}
+			fmt.Sprintf("add rule inet t out udp dport 4791 meta priority != 0:%d drop", priority))
+		from, to := open(t, a, ip(a), Options{Priority: priority}), open(t, b, ip(b), Options{})
+		classes := []roce.TrafficClass{roce.ClassOf(26) | roce.ECT0, roce.ClassOf(48), 0, roce.ClassOf(46), roce.ClassOf(26)}
 		batch := newBatch()
 		for i, class := range classes {
 			path := pathTo(from, ip(b))
@@ -227,4 +232,53 @@ func TestBufferRisesToTheSysctlLimitWithoutPrivilege(t *testing.T) {
 	if e.Buffer() != limit {
 		t.Errorf("the buffer is %d bytes, want the limit of %d", e.Buffer(), limit)
 	}
+}
+
+func TestSparePortsOpenOnFirstUseAndFollowTheExit(t *testing.T) {
+	eachFamily(t, func(t *testing.T, ip func(*lab.Host) netip.Addr) {
+		a, b := lab.Pair(t, lab.Link{})
+		lab.Cable(a, "dark", lab.NewHost(t, "nobody"), "eth0", lab.Link{})
+		from, to := open(t, a, ip(a), Options{Spares: 2}), open(t, b, ip(b), Options{})
+		send := func(exit int, port uint16) {
+			t.Helper()
+			batch, path := newBatch(), pathTo(from, ip(b))
+			path.SrcPort = port
+			fill(t, batch, path, 16, 0, 1, 64)
+			if err := a.Do(func() error {
+				err := from.Follow(exit, nil)
+				NewSender(1).Send(0, batch, Table{from})
+				return err
+			}); err != nil {
+				t.Fatal(err)
+			}
+			if got := expect(t, to.Sockets(0)[0], 1)[0].path.SrcPort; got != port {
+				t.Errorf("it came from port %d, want %d", got, port)
+			}
+		}
+		send(0, from.Spares()[0])
+		a.IP("route add %s dev dark", ip(b))
+		for _, port := range append(from.Ports(), from.Spares()...) {
+			send(from.address.IfIndex, port)
+		}
+	})
+}
+
+func TestForeignDevicesAreKeptOutAndCounted(t *testing.T) {
+	eachFamily(t, func(t *testing.T, ip func(*lab.Host) netip.Addr) {
+		a, b := lab.Pair(t, lab.Link{})
+		from, to := open(t, a, ip(a), Options{}), open(t, b, ip(b), Options{})
+		if err := to.Follow(0, map[int]bool{to.address.IfIndex: true}); err != nil {
+			t.Fatal(err)
+		}
+		batch, strays := newBatch(), uint64(0)
+		fill(t, batch, pathTo(from, ip(b)), 16, 0, 3, segment)
+		mustSend(t, batch, from)
+		lab.Eventually(t, patience, func() error {
+			expect(t, to.Sockets(0)[0], 0)
+			if strays += to.TakeStrays(); strays != 3 {
+				return fmt.Errorf("%d strays, want 3", strays)
+			}
+			return nil
+		})
+	})
 }

@@ -15,7 +15,7 @@ type mmsghdr struct {
 	n uint32
 }
 
-// A cmsg is a control message of at most four bytes, which all of ours are.
+// A cmsg is a control message of at most four bytes, as all that we send are.
 type cmsg struct {
 	unix.Cmsghdr
 	data [4]byte
@@ -29,11 +29,9 @@ func (c *cmsg) set(level, kind int32, size int) []byte {
 	return c.data[:size]
 }
 
-func (c *cmsg) int() int { return int(binary.NativeEndian.Uint32(c.data[:])) }
-
 // An envelope is what one mmsghdr points to: all of a datagram but its data.
 type envelope struct {
-	control [3]cmsg
+	control [5]cmsg // the last two make room for a PKTINFO
 	vector  unix.Iovec
 	name    [unix.SizeofSockaddrInet6]byte
 }

@@ -1,6 +1,9 @@
 package underlay
 
 import (
+	"encoding/binary"
+	"unsafe"
+
 	"golang.org/x/sys/unix"
 
 	"ipoibd/roce"
@@ -39,30 +42,44 @@ func (r *Receiver) rearm(i int) {
 func (r *Receiver) Receive(s *Socket) []roce.Train {
 	// An unconnected socket hears of no ICMP errors, so any error means "nothing now".
 	n, _ := mmsg(unix.SYS_RECVMMSG, s.fd, r.headers)
+	kept := 0
 	for i := range n {
-		h, envelope, t := &r.headers[i], &r.envelopes[i], &r.trains[i]
+		h, envelope, t := &r.headers[i], &r.envelopes[i], &r.trains[kept]
 		t.Path = s.local
 		t.Path.Src, t.Path.SrcPort = envelope.getName()
 		t.Data = r.buffer[i*maxDatagram:][:h.n:h.n]
 		t.Segment = len(t.Data)
-		for j := range int(h.Controllen) / cmsgSpace {
-			readControl(&envelope.control[j], t)
+		if device := readControl(unsafe.Slice(h.Control, h.Controllen), t); s.gate.admits(device) {
+			kept++
+		} else {
+			s.gate.strays.Add(uint64(t.Packets()))
 		}
 		r.rearm(i)
 	}
-	return r.trains[:n]
+	return r.trains[:kept]
 }
 
-func readControl(c *cmsg, t *roce.Train) {
-	switch {
-	case c.Level == unix.IPPROTO_UDP && c.Type == unix.UDP_GRO:
-		t.Segment = c.int()
-	case c.Level == unix.IPPROTO_IP && c.Type == unix.IP_TOS:
-		t.Path.Class = roce.TrafficClass(c.data[0]) // alone among these, a byte
-	case c.Level == unix.IPPROTO_IPV6 && c.Type == unix.IPV6_TCLASS:
-		t.Path.Class = roce.TrafficClass(c.int())
-	case c.Level == unix.IPPROTO_IP && c.Type == unix.IP_TTL,
-		c.Level == unix.IPPROTO_IPV6 && c.Type == unix.IPV6_HOPLIMIT:
-		t.Path.HopLimit = uint8(c.int())
+// readControl completes t from the kernel's control messages, and returns the device that it came by.
+func readControl(b []byte, t *roce.Train) (device int) {
+	number := func(b []byte) int { return int(binary.NativeEndian.Uint32(b)) }
+	for len(b) > unix.SizeofCmsghdr {
+		c := (*unix.Cmsghdr)(unsafe.Pointer(&b[0]))
+		data := b[unix.SizeofCmsghdr:c.Len]
+		switch [2]int32{c.Level, c.Type} {
+		case [2]int32{unix.IPPROTO_UDP, unix.UDP_GRO}:
+			t.Segment = number(data)
+		case [2]int32{unix.IPPROTO_IP, unix.IP_TOS}:
+			t.Path.Class = roce.TrafficClass(data[0]) // alone among these, a byte
+		case [2]int32{unix.IPPROTO_IPV6, unix.IPV6_TCLASS}:
+			t.Path.Class = roce.TrafficClass(number(data))
+		case [2]int32{unix.IPPROTO_IP, unix.IP_TTL}, [2]int32{unix.IPPROTO_IPV6, unix.IPV6_HOPLIMIT}:
+			t.Path.HopLimit = uint8(number(data))
+		case [2]int32{unix.IPPROTO_IP, unix.IP_PKTINFO}:
+			device = number(data)
+		case [2]int32{unix.IPPROTO_IPV6, unix.IPV6_PKTINFO}:
+			device = number(data[len(roce.GID{}):])
+		}
+		b = b[min(unix.CmsgSpace(len(data)), len(b)):]
 	}
+	return device
 }

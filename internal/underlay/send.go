@@ -2,6 +2,7 @@ package underlay
 
 import (
 	"encoding/binary"
+	"slices"
 	"time"
 	"unsafe"
 
@@ -18,6 +19,7 @@ const maxStall = 250 * time.Millisecond
 type Sender struct {
 	headers   []mmsghdr
 	envelopes []envelope
+	singles   []roce.Train
 }
 
 // A Result is what became of a batch. The counts are of packets dropped.
@@ -33,9 +35,10 @@ type Result struct {
 	Fd      int
 	Retry   roce.Time
 
-	// Refused is the error with which the kernel refused UDP segmentation, if
-	// it did. The batch has then been unsegmented for good, and nothing lost.
-	Refused unix.Errno
+	// Refused is the error with which the kernel refused to segment a train for
+	// RefusedTo, if it did. That train has then left packet by packet.
+	Refused   unix.Errno
+	RefusedTo roce.GID
 }
 
 // NewSender returns a sender that puts up to so many trains in one system call.
@@ -54,43 +57,62 @@ func (s *Sender) Send(now roce.Time, b *roce.Batch, table Table) (r Result) {
 }
 
 func (s *Sender) stepBatch(now roce.Time, b *roce.Batch, table Table, r *Result) {
-	done, refused := s.step(now, b.Trains(), table, r)
-	if refused {
-		b.Unsegment() // so the first train is now the packet that proved it
-	}
-	b.Discard(done)
+	b.Discard(s.step(now, b.Trains(), table, r))
 }
 
-// step deals with some of the leading trains, or else notes in r that their
-// socket is full. If segmentation is refused, only the first packet has left.
-func (s *Sender) step(now roce.Time, trains []roce.Train, table Table, r *Result) (done int, refused bool) {
+// step sends some of the leading trains, or a part of the first, or else notes in r
+// that their socket is full. It returns how many it is done with.
+func (s *Sender) step(now roce.Time, trains []roce.Train, table Table, r *Result) (done int) {
 	first := &trains[0]
 	out := table.outlet(&first.Path)
 	if out == nil {
 		r.Unreachable += first.Packets()
-		return 1, false
+		return 1
 	}
-	n, errno := s.send(out, trains)
+	var n int
+	var errno unix.Errno
+	if isSplit(first) {
+		if errno = s.sendSingly(out, first); errno == 0 && len(first.Data) == 0 {
+			n = 1
+		}
+	} else {
+		n, errno = s.send(out, trains)
+	}
 	switch {
-	case n > 0:
+	case errno == 0:
 		if out.stallAt.Load() != 0 {
 			out.stallAt.Store(0)
 		}
-		return n, false
+		return n
 	case errno == unix.EAGAIN:
 		out.stallAt.CompareAndSwap(0, int64(now.Add(maxStall)))
 		if retry := roce.Time(out.stallAt.Load()); now < retry {
 			r.Blocked, r.Fd, r.Retry = true, out.fd, retry
-			return 0, false
+			return 0
 		}
 		r.Stalled += first.Packets()
 	case s.segmentationRefused(out, first, errno):
-		r.Refused = errno
-		return 1, true
+		r.Refused, r.RefusedTo = errno, first.Path.Dst
+		first.Data = first.Data[first.Segment:]
+		first.Split()
+		return 0
 	default:
 		r.count(errno, first.Packets())
 	}
-	return 1, false
+	return 1
+}
+
+func isSplit(t *roce.Train) bool { return t.Path.Single && t.Packets() > 1 }
+
+// sendSingly sends some of the packets of a split train, and takes them off it.
+func (s *Sender) sendSingly(out *outlet, t *roce.Train) unix.Errno {
+	s.singles = s.singles[:0]
+	for packet := range slices.Chunk(t.Data, t.Segment) {
+		s.singles = append(s.singles, roce.Train{Path: t.Path, Data: packet, Segment: len(packet)})
+	}
+	n, errno := s.send(out, s.singles)
+	t.Data = t.Data[min(n*t.Segment, len(t.Data)):]
+	return errno
 }
 
 // segmentationRefused tells whether a train failed for being a train, by
@@ -120,19 +142,19 @@ func (r *Result) count(errno unix.Errno, packets int) {
 // many it took, or else the first one's error.
 func (s *Sender) send(out *outlet, trains []roce.Train) (int, unix.Errno) {
 	first := &trains[0].Path
-	classOnSocket := out.priority != 0
+	classOnSocket := out.classOnSocket(first.Class)
 	n := 0
 	for ; n < min(len(trains), len(s.headers)); n++ {
 		p := &trains[n].Path
-		if p.SrcPort != first.SrcPort || p.Index != first.Index || (classOnSocket && p.Class != first.Class) {
+		if p.SrcPort != first.SrcPort || p.Index != first.Index || isSplit(&trains[n]) ||
+			p.Class != first.Class && (classOnSocket || out.classOnSocket(p.Class)) {
 			break
 		}
 		s.describe(n, &trains[n], classOnSocket)
 	}
 	if classOnSocket {
-		out.mu.Lock()
-		defer out.mu.Unlock()
-		out.setClass(first.Class)
+		out.lockClass(first.Class)
+		defer out.mu.RUnlock()
 	}
 	return mmsg(unix.SYS_SENDMMSG, out.fd, s.headers[:n])
 }
@@ -144,7 +166,7 @@ func (s *Sender) describe(i int, t *roce.Train, classOnSocket bool) {
 	envelope.vector.SetLen(len(t.Data))
 
 	used := 0
-	if t.Path.Class != 0 && !classOnSocket {
+	if !classOnSocket { // even class 0, since the socket may have another
 		level, kind := int32(unix.IPPROTO_IPV6), int32(unix.IPV6_TCLASS)
 		if h.Namelen == unix.SizeofSockaddrInet4 {
 			level, kind = unix.IPPROTO_IP, unix.IP_TOS
@@ -157,14 +179,4 @@ func (s *Sender) describe(i int, t *roce.Train, classOnSocket bool) {
 		used++
 	}
 	h.SetControllen(used * cmsgSpace)
-}
-
-func (out *outlet) setClass(class roce.TrafficClass) {
-	if out.class == class {
-		return
-	}
-	// Setting the TOS resets the priority. Neither fails on a socket that has taken both before.
-	out.class = class
-	_ = unix.SetsockoptInt(out.fd, unix.IPPROTO_IP, unix.IP_TOS, int(class))
-	_ = unix.SetsockoptInt(out.fd, unix.SOL_SOCKET, unix.SO_PRIORITY, out.priority)
 }

@@ -55,31 +55,30 @@ func TestRefusedSegmentationIsSentAgainWithout(t *testing.T) {
 			if refusal == unix.EIO {
 				withEIO(t, uint32(len(batch.Trains())), send)
 			} else {
-				if err := setOptions(from.outlets[0].fd, option{unix.SOL_SOCKET, unix.SO_NO_CHECK, 1}); err != nil {
+				if err := setOptions(from.outlets.all[0].fd, option{unix.SOL_SOCKET, unix.SO_NO_CHECK, 1}); err != nil {
 					t.Fatal(err)
 				}
 				send()
 			}
-			if result != (Result{Refused: refusal}) {
+			if result != (Result{Refused: refusal, RefusedTo: roce.GIDOf(b.IPv4)}) {
 				t.Fatalf("sending gave %+v, want only the refusal", result)
 			}
-			fill(t, batch, pathTo(from, b.IPv4), 16, 70, 80, segment)
-			if send(); result != (Result{}) {
-				t.Fatalf("the next batch gave %+v, want no trouble", result)
-			}
-			expectInOrder(t, to.Sockets(0)[0], 80)
+			expectInOrder(t, to.Sockets(0)[0], 70)
 
 			// A packet sent alone has ID 0, and its ICRC must be true for that ID.
 			frames := capture.Stop().UDP(roce.Port)
-			if len(frames) != 80 {
-				t.Fatalf("captured %d packets, want 80", len(frames))
+			if len(frames) != 70 {
+				t.Fatalf("captured %d packets, want 70", len(frames))
 			}
-			for i, d := range frames {
+			for i, d := range frames[:63] { // the second train is refused only for EINVAL
 				alone := newBatch()
 				fill(t, alone, pathTo(from, b.IPv4), 16, roce.PSN(i), roce.PSN(i+1), segment)
 				if d.ID != 0 || string(d.Payload) != string(alone.Trains()[0].Data) {
 					t.Fatalf("packet %d has ID %d, or is not as it would be if sent alone", i, d.ID)
 				}
+			}
+			if fill(t, batch, pathTo(from, b.IPv4), 16, 70, 80, segment); len(batch.Trains()) != 1 {
+				t.Error("one refusal has ended trains for good")
 			}
 		})
 	}
@@ -120,7 +119,7 @@ func TestAFullSocketHoldsTheBatch(t *testing.T) {
 	if err := a.Ping(b.IPv4, 100); err != nil {
 		t.Fatal(err)
 	}
-	setBuffer(from.outlets[0].fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
+	setBuffer(from.outlets.all[0].fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
 	a.Shape("eth0", "50mbit", 8<<20)
 
 	const packets = 900
@@ -145,7 +144,7 @@ func TestAStalledSocketStopsHoldingTheBatch(t *testing.T) {
 	if err := a.Ping(b.IPv4, 100); err != nil {
 		t.Fatal(err)
 	}
-	setBuffer(from.outlets[0].fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
+	setBuffer(from.outlets.all[0].fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
 	a.Shape("eth0", "80kbit", 8<<20)
 
 	sender, batch := NewSender(8), newBatch()
@@ -167,7 +166,7 @@ func TestStalledSocketsHoldTheBatchOnceEach(t *testing.T) {
 	if err := a.Ping(b.IPv4, 100); err != nil {
 		t.Fatal(err)
 	}
-	for _, l := range from.outlets {
+	for _, l := range from.outlets.all {
 		setBuffer(l.fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 32<<10)
 	}
 	a.Shape("eth0", "80kbit", 8<<20)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net/netip"
 	"os"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -17,6 +18,19 @@ import (
 type Socket struct {
 	fd    int
 	local roce.Path // the receiver's half: Dst, DstPort and Index
+	gate  *gate
+}
+
+// A gate keeps out what arrives by the wrong device. Binding the socket would
+// also keep out the replies that a host with several NICs gets by another.
+type gate struct {
+	foreign atomic.Pointer[map[int]bool]
+	strays  atomic.Uint64
+}
+
+func (g *gate) admits(device int) bool {
+	foreign := g.foreign.Load()
+	return foreign == nil || !(*foreign)[device]
 }
 
 // Fd returns the descriptor that polls readable when packets are waiting.
@@ -40,10 +54,12 @@ var (
 	receiveOptions4 = []option{
 		{unix.IPPROTO_IP, unix.IP_RECVTOS, 1},
 		{unix.IPPROTO_IP, unix.IP_RECVTTL, 1},
+		{unix.IPPROTO_IP, unix.IP_PKTINFO, 1},
 	}
 	receiveOptions6 = []option{
 		{unix.IPPROTO_IPV6, unix.IPV6_RECVTCLASS, 1},
 		{unix.IPPROTO_IPV6, unix.IPV6_RECVHOPLIMIT, 1},
+		{unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, 1},
 		// RoCE devices leave the UDP checksum zero on IPv6 too.
 		{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1},
 	}
@@ -66,8 +82,8 @@ var (
 // multicastHopLimit leaves it to a group's scope, and to multicast routers, how far it reaches.
 const multicastHopLimit = 64
 
-// openSocket returns a socket of a's family on a's device, with that family's options set.
-func openSocket(a hostnet.Address, options4, options6 []option) (int, error) {
+// openSocket returns a socket of a's family with that family's options set, on a device unless that is 0.
+func openSocket(a hostnet.Address, device int, options4, options6 []option) (int, error) {
 	family, options := unix.AF_INET6, options6
 	if a.IP().Is4() {
 		family, options = unix.AF_INET, options4
@@ -77,10 +93,10 @@ func openSocket(a hostnet.Address, options4, options6 []option) (int, error) {
 		return -1, os.NewSyscallError("socket", err)
 	}
 	err = setOptions(fd, options...)
-	if err == nil && !a.Routed {
+	if err == nil && device != 0 {
 		// Before Linux 5.7 this takes CAP_NET_RAW. Without it the socket still
 		// works, by the routing table.
-		if err = unix.BindToDevice(fd, a.Device); errors.Is(err, unix.EPERM) {
+		if err = setOptions(fd, option{unix.SOL_SOCKET, unix.SO_BINDTOIFINDEX, device}); errors.Is(err, unix.EPERM) {
 			err = nil
 		}
 	}
@@ -89,6 +105,18 @@ func openSocket(a hostnet.Address, options4, options6 []option) (int, error) {
 		return -1, err
 	}
 	return fd, nil
+}
+
+// aimMulticast has groups sent to by a's own device. That fails only for a socket
+// that is bound to another, which then serves.
+func aimMulticast(fd int, a hostnet.Address) {
+	switch {
+	case a.Routed:
+	case a.IP().Is4():
+		_ = unix.SetsockoptIPMreqn(fd, unix.IPPROTO_IP, unix.IP_MULTICAST_IF, &unix.IPMreqn{Ifindex: int32(a.IfIndex)})
+	default:
+		_ = setOptions(fd, option{unix.IPPROTO_IPV6, unix.IPV6_MULTICAST_IF, a.IfIndex})
+	}
 }
 
 func setOptions(fd int, options ...option) error {

@@ -6,6 +6,7 @@
 package gid
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -33,6 +34,8 @@ type Entry struct {
 	Device  string
 	VLAN    uint16
 	MTU     int
+	// PeerMTUs has the remote addresses to which the route has a smaller MTU.
+	PeerMTUs map[netip.Addr]int
 	// Ports has at least one source port for each use.
 	Ports [uses][]uint16
 	// Port is the destination port.
@@ -44,6 +47,14 @@ func (e *Entry) GID() roce.GID { return roce.GIDOf(e.Address.Addr()) }
 
 // PathMTU returns the largest that the device carries, or 0 if it carries none.
 func (e *Entry) PathMTU() roce.PathMTU { return roce.PathMTUFor(e.MTU) }
+
+// PathMTUTo returns the largest that the route to an address carries.
+func (e *Entry) PathMTUTo(to roce.GID) roce.PathMTU {
+	if mtu, ok := e.PeerMTUs[to.Addr()]; ok {
+		return max(roce.PathMTUFor(min(mtu, e.MTU)), roce.MinPathMTU)
+	}
+	return e.PathMTU()
+}
 
 // Header returns the outer header of packets from the nth source port of a use.
 func (e *Entry) Header(use Use, n int, to roce.GID) roce.Path {
@@ -59,7 +70,7 @@ func (e *Entry) SameSockets(o *Entry) bool {
 
 // Equal reports whether nothing differs.
 func (e *Entry) Equal(o *Entry) bool {
-	return e.SameSockets(o) && e.Address == o.Address && e.VLAN == o.VLAN && e.MTU == o.MTU
+	return e.SameSockets(o) && e.Address == o.Address && e.VLAN == o.VLAN && e.MTU == o.MTU && maps.Equal(e.PeerMTUs, o.PeerMTUs)
 }
 
 // rank orders a link's entries by preference, the same way on every host.

@@ -81,7 +81,7 @@ func (p *Path) Header(use gid.Use, n int) roce.Path {
 }
 
 // LinkMTU returns the most that the links at both ends allow.
-func (p *Path) LinkMTU() roce.PathMTU { return lower(p.local.PathMTU(), p.remoteMTU) }
+func (p *Path) LinkMTU() roce.PathMTU { return lower(p.local.PathMTUTo(p.key.Remote), p.remoteMTU) }
 
 // MTU returns the most that gets through, as far as is known.
 func (p *Path) MTU() roce.PathMTU { return lower(p.LinkMTU(), p.search.ceiling) }
