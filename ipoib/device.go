@@ -29,6 +29,7 @@ type Device struct {
 	config Config
 	gids   map[roce.GIDIndex]*gid.Entry
 	links  []*link
+	keys   keys
 }
 
 // gate lets one goroutine at a time into the control plane. Workers never wait
@@ -79,7 +80,7 @@ func (d *Device) lock(now roce.Time) roce.Time {
 // have come that no worker could act on.
 func (d *Device) unlock() {
 	d.plane.Flush()
-	deadline := roce.Never
+	deadline := d.keys.deadline()
 	for _, l := range d.links {
 		deadline = min(deadline, l.deadline())
 	}
@@ -119,6 +120,7 @@ func (d *Device) SetGIDs(now roce.Time, entries []GIDEntry) {
 			continue
 		}
 		e := entries[i].entry(d.config.Port)
+		e.Overhead = d.keys.overhead()
 		if was := d.gids[e.Index]; was != nil && was.Equal(e) {
 			e = was
 		}
@@ -166,6 +168,7 @@ func (d *Device) Control(now roce.Time) {
 		}
 		d.links[n.Link].take(now, &n)
 	}
+	d.keys.advance(now)
 	for _, l := range d.links {
 		l.advance(now)
 	}

@@ -24,5 +24,5 @@
 // [Worker.OnWake].
 //
 // The package does no I/O, starts no goroutine and reads no clock. It may import
-// roce, rc, cm, frame, mad, qpn and the packages under it.
+// roce, rc, cm, frame, mad, qpn, secure and the packages under it.
 package ipoib

@@ -25,6 +25,9 @@ const (
 	ConnectFailed    EventKind = "connection attempt failed"
 	PathMTUChanged   EventKind = "path MTU changed"
 	DuplicateAddress EventKind = "duplicate address: another host claims it"
+	PeerEncrypted    EventKind = "traffic with the peer is encrypted"
+	PeerWrongKey     EventKind = "peer has another key; copy the key file to it"
+	PeerClearText    EventKind = "peer sends clear text; give it the key file"
 )
 
 // The kinds that only Config.Trace reports.

@@ -7,6 +7,7 @@ import (
 
 	"ipoibd/cm"
 	"ipoibd/internal/frame"
+	"ipoibd/internal/secure"
 	"ipoibd/ipoib/internal/drop"
 	"ipoibd/ipoib/internal/forward"
 	"ipoibd/ipoib/internal/host"
@@ -45,6 +46,7 @@ func (d *Device) StatusOf(now roce.Time, reports []Report) Status {
 
 	now = d.lock(now)
 	defer d.unlock()
+	s.Encryption = d.keys.mode()
 	for _, e := range d.gids {
 		s.GIDs = append(s.GIDs, GIDStatus{
 			Index: e.Index, Address: e.Address.Addr(), Device: e.Device, VLAN: e.VLAN, LinkMTU: e.MTU, PathMTU: e.PathMTU(),
@@ -153,6 +155,10 @@ func (v snapshot) ofPeer(p *host.PathStatus) PeerStatus {
 	s.Reachable = s.Up && v.now < p.ReachableUntil
 	if p.Dialled != 0 {
 		s.ConnectingSeconds = v.now.Sub(p.Dialled).Seconds()
+	}
+	if guard := l.voice.guard; guard != nil {
+		state := guard.State(v.now, secure.Pair(p.Key))
+		s.Encrypted, s.KeyProblem = state == secure.Encrypted, state.Problem()
 	}
 	if p.EverHeard {
 		s.SilentSeconds = new(silence.Seconds())

@@ -21,6 +21,8 @@ type Status struct {
 	BufferBytes int `json:"buffer_bytes"`
 	// WorkerLoads shows how the work is spread. It has an entry for each worker.
 	WorkerLoads []WorkerLoad `json:"worker_loads"`
+	// Encryption is "off", "prefer" or "require".
+	Encryption string `json:"encryption"`
 }
 
 // WorkerLoad is one worker's share of the connections, and of the RoCEv2 packets since the start.
@@ -125,7 +127,12 @@ type PeerStatus struct {
 	Reachable bool `json:"reachable"`
 	// ConnectingSeconds is how long it has been dialled without success, or 0.
 	ConnectingSeconds float64 `json:"connecting_seconds"`
-	Mode              Mode    `json:"mode"`
+	// Encrypted says that there is a session with it, so that all it is sent is sealed.
+	Encrypted bool `json:"encrypted"`
+	// KeyProblem is "wrong_key" or "clear_text" if packets from its address suggest
+	// why there is none. Anyone can forge those.
+	KeyProblem string `json:"key_problem,omitempty"`
+	Mode       Mode   `json:"mode"`
 	// MTU is the largest IP packet that it can be sent, as far as is known.
 	MTU           int          `json:"mtu"`
 	PathMTU       roce.PathMTU `json:"path_mtu"`

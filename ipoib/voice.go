@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"ipoibd/internal/frame"
+	"ipoibd/internal/secure"
 	"ipoibd/ipoib/internal/forward"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/ipoib/internal/host"
@@ -33,6 +34,7 @@ type voice struct {
 	mtu       int
 	view      *gid.View
 	audience  *gid.Audience
+	guard     *secure.Guard // nil without encryption
 
 	hellosLeft           int
 	groupsDue            bool
@@ -72,7 +74,7 @@ func (v *voice) sayToMany(from *gid.Entry, use gid.Use, many []roce.GID, optiona
 
 // ask asks one host whether it has ip, in a message of at least size bytes.
 func (v *voice) ask(to host.Target, ip netip.Addr, size roce.PathMTU) {
-	v.say(to, padded(v.neighbors.Question(v.self(to.Header.Src), ip, true), size))
+	v.say(to, v.padded(to, v.neighbors.Question(v.self(to.Header.Src), ip, true), size))
 }
 
 func (v *voice) askAll(ip netip.Addr) {
@@ -84,7 +86,11 @@ func (v *voice) announce(ip netip.Addr, build func(frame.LinkAddr, netip.Addr) [
 	v.sayToAll(true, func(from *gid.Entry) []byte { return build(v.self(from.GID()), ip) })
 }
 
-func padded(b []byte, size roce.PathMTU) []byte {
+// padded returns a frame that fills size once it is on the wire.
+func (v *voice) padded(to host.Target, b []byte, size roce.PathMTU) []byte {
+	if size > 0 && v.guard != nil && v.guard.Seals(to.Header) {
+		size -= roce.SealLen
+	}
 	return append(b, make([]byte, max(int(size)-len(b), 0))...)
 }
 
@@ -110,7 +116,7 @@ func (v *voice) hello(from *gid.Entry, list bool) []byte {
 // greet asks one host who it is, in a message of at least size bytes.
 func (v *voice) greet(to host.Target, size roce.PathMTU, list bool) {
 	if from := v.view.Entry(to.Header.Index); from != nil {
-		v.say(to, padded(v.hello(from, list), size))
+		v.say(to, v.padded(to, v.hello(from, list), size))
 	}
 }
 

@@ -23,6 +23,12 @@ var peerFamilies = []struct {
 		func(p *peerSummary) float64 { return p.best.ConnectingSeconds }},
 	{"listed", "1 if the configuration names the peer.",
 		func(p *peerSummary) float64 { return truth(p.listed) }},
+	{"encrypted", "1 if there is a session with the peer, and no path to it is in clear text.",
+		func(p *peerSummary) float64 { return truth(p.encrypted && !p.exposed) }},
+	{"wrong_key", "1 if there is no session, and the peer's address sends handshakes under another key.",
+		func(p *peerSummary) float64 { return truth(p.wrongKey) }},
+	{"clear_text", "1 if this host has a key but no session, and the peer's address sends clear text.",
+		func(p *peerSummary) float64 { return truth(p.clearText) }},
 	{"connections", "Established connections to the peer.",
 		func(p *peerSummary) float64 { return float64(p.connections) }},
 	{"mtu_bytes", "Largest IP packet that the peer can be sent.",
@@ -45,10 +51,14 @@ type peerSummary struct {
 	queued      int
 	rtt         float64
 	rate        rc.Rate
+	// Each is true if it holds for any path.
+	encrypted, exposed, wrongKey, clearText bool
 }
 
 func (p *peerSummary) add(path *ipoib.PeerStatus) {
 	p.listed = p.listed || path.Listed
+	p.encrypted, p.exposed = p.encrypted || path.Encrypted, p.exposed || path.Up && !path.Encrypted
+	p.wrongKey, p.clearText = p.wrongKey || path.KeyProblem == "wrong_key", p.clearText || path.KeyProblem == "clear_text"
 	if p.best == nil || liveliness(path) > liveliness(p.best) {
 		p.best = path
 	}

@@ -5,10 +5,11 @@
 #
 # Every reason for a drop is in a rule, or is one of these.
 #   harmless, as flow control:   queue_delay queue_full too_big underlay_mtu out_of_sequence
-#   harmless, after a restart:   unknown_qp unknown_connection connection_closed
+#   harmless, after a restart:   unknown_qp unknown_connection connection_closed no_session
+#   harmless, as duplicates:     replayed handshake_abandoned
 #   harmless, from strangers:    not_allowed malformed
 #   harmless, for no such host:  unresolved hold_full
-#   harmless, as another fires:  no_connection underlay_unreachable interface_down link_down
+#   harmless, as another fires:  no_connection underlay_unreachable interface_down link_down wrong_key clear_text
 groups:
   - name: ipoibd
     rules:
@@ -32,6 +33,7 @@ groups:
         expr: |
           ((ipoibd_peer_up == 0 or ipoibd_peer_up and ipoibd_peer_reachable == 0) and ipoibd_peer_listed == 1)
           unless on (job, peer) ipoibd:stopped_peer
+          unless (ipoibd_peer_wrong_key == 1 or ipoibd_peer_clear_text == 1)
           unless on (job, instance, device) ipoibd_state_id != 4
 
       # Of those, the ones that are known to be running.
@@ -117,6 +119,35 @@ groups:
             {{ .Labels.instance }} dials {{ .Labels.peer }}.
             {{- end }}
           runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-reachable-but-ping-fails
+
+      - alert: IpoibdWrongKey
+        expr: count by (job) (ipoibd_peer_wrong_key == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Hosts have different cluster keys.
+            {{- range query (printf "topk(5, ipoibd_peer_wrong_key{job=%q} == 1)" $labels.job) }}
+            {{ .Labels.instance }} refuses that of {{ .Labels.peer }}.
+            {{- end }}
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-not-encrypted
+
+      # Under require such a peer is refused. Under prefer its traffic can be read.
+      - alert: IpoibdNotEncrypted
+        expr: count by (job, peer) (ipoibd_peer_clear_text == 1)
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.peer }} sends clear text to hosts that have a key."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-not-encrypted
+
+      - alert: IpoibdForgedPackets
+        expr: rate(ipoibd_dropped_packets_total{reason=~"forged"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} gets packets that were altered on their way."
+          runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-not-encrypted
 
       # When VRRP moves an address, two hosts claim it for some seconds.
       - alert: IpoibdDuplicateAddress

@@ -257,3 +257,37 @@ tests:
         exp_samples:
           - {labels: '{alertname="IpoibdRoceHostSilent", target="192.0.2.3"}', value: 1}
           - {labels: '{alertname="IpoibdRoceAllSilent", instance="b:9791"}', value: 1}
+
+  - name: a wrong key, no key and a dead host, and altered packets
+    interval: 1m
+    input_series:
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1x20}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 0x20}
+      - {series: 'ipoibd_peer_wrong_key{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 1x20}
+      - {series: 'ipoibd_peer_clear_text{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.2"}', values: 0x20}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 1x20}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 0x20}
+      - {series: 'ipoibd_peer_wrong_key{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 0x20}
+      - {series: 'ipoibd_peer_clear_text{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.3"}', values: 1x20}
+      - {series: 'ipoibd_peer_listed{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 1x20}
+      - {series: 'ipoibd_peer_up{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 0x20}
+      - {series: 'ipoibd_peer_wrong_key{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 0x20}
+      - {series: 'ipoibd_peer_clear_text{job="ipoibd", instance="a:9791", device="ib0", peer="192.0.2.4"}', values: 0x20}
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="forged"}', values: 0+5x20}
+      - {series: 'ipoibd_dropped_packets_total{instance="a:9791", device="ib0", reason="replayed"}', values: 0+5x20}
+    promql_expr_test:
+      - expr: count by (alertname, peer) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="IpoibdWrongKey"}', value: 1}
+          - {labels: '{alertname="IpoibdNotEncrypted", peer="192.0.2.3"}', value: 1}
+          - {labels: '{alertname="IpoibdPeerDown", peer="192.0.2.4"}', value: 1}
+          - {labels: '{alertname="IpoibdForgedPackets"}', value: 1}
+    alert_rule_test:
+      - alertname: IpoibdWrongKey
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: ipoibd}
+            exp_annotations:
+              summary: "Hosts have different cluster keys. a:9791 refuses that of 192.0.2.2."
+              runbook_url: file:///usr/share/ipoibd/troubleshooting.md#a-peer-is-not-encrypted

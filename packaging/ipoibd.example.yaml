@@ -14,6 +14,11 @@ peers: [192.0.2.1, 192.0.2.2]
 #bind: eth0                  # example
 #allow: [203.0.113.0/24]     # example
 
+# Encrypts and authenticates the link. Make the file once, copy it to each host,
+# and let only the user ipoibd read it:  (umask 077; ipoibd genkey > key)
+#key_file: none              # or a path, such as /etc/ipoibd/key
+#encryption: auto            # require with a key; prefer also talks to hosts without
+
 # The interface and every route through it outlive a restart, a crash and an
 # upgrade. "ipoibd remove" deletes it once the daemon has stopped.
 persist: true

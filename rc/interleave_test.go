@@ -31,7 +31,7 @@ func TestShortMessageInterruptsALongOne(t *testing.T) {
 		if !ok {
 			f.opcode = roce.OpSendMiddle
 		}
-		if got := (framing{w.Opcode, w.Solicited, w.MigReq}); got != f {
+		if got := (framing{w.Opcode, w.Solicited, w.MigReq, false}); got != f {
 			t.Errorf("packet %d is %+v, want %+v", n, got, f)
 		}
 		w.PSN = receivePSN.Add(n)

@@ -116,12 +116,13 @@ const interruptAbove = time.Millisecond
 
 // burst is the state of one call of transmit.
 type burst struct {
-	now    roce.Time
-	batch  *roce.Batch
-	packet roce.Packet
-	sent   int // bytes on the wire
-	paced  int // how many the pacer allows
-	window int
+	now      roce.Time
+	batch    *roce.Batch
+	packet   roce.Packet
+	sent     int // bytes on the wire
+	paced    int // how many the pacer allows
+	window   int
+	overhead int // bytes of headers and seal on each frame
 }
 
 // transmit sends tail resends, then lost packets, then new ones.
@@ -132,12 +133,15 @@ func (rq *requester) transmit(now roce.Time, b *roce.Batch, quantum int) (more b
 	rq.window.wake(now)
 	rq.dcqcn.advance(now, rq.MaxRate)
 	rate := rq.paceRate()
+	seal := b.Overhead(&rq.Path)
+	rq.segments.mtu = rq.mtu - seal
 	t := burst{
-		now:    now,
-		batch:  b,
-		packet: roce.Packet{PKey: rq.PKey, DestQPN: rq.RemoteQPN},
-		paced:  rq.pacer.allowance(now, rate),
-		window: rq.window.limit(),
+		now:      now,
+		batch:    b,
+		packet:   roce.Packet{PKey: rq.PKey, DestQPN: rq.RemoteQPN},
+		paced:    rq.pacer.allowance(now, rate),
+		window:   rq.window.limit(),
+		overhead: rq.overhead + seal,
 	}
 	wasIdle, resent := rq.flight.count == 0, rq.Counters.Retransmitted
 	more = rq.fill(&t, quantum)
@@ -203,7 +207,7 @@ func (rq *requester) sendNew(t *burst) bool {
 	}
 	for {
 		s := rq.segments.peek(pause)
-		size := int(s.length) + rq.overhead
+		size := int(s.length) + t.overhead
 		if !rq.emit(t, &s, rq.flight.count, s.final() || pause || rq.flight.count+1 >= rq.span) {
 			return false
 		}
@@ -272,7 +276,7 @@ func (rq *requester) resendTail(t *burst) bool {
 // the packet fills the window or the pacer's burst, and four times per window,
 // to keep it sliding.
 func (rq *requester) emit(t *burst, s *segment, i int, ask bool) bool {
-	size := int(s.length) + rq.overhead
+	size := int(s.length) + t.overhead
 	if s.describe(&t.packet); rq.reth != nil {
 		asWrite(&t.packet, rq.reth)
 	}

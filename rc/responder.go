@@ -45,7 +45,7 @@ func (r *responder) settle() {
 }
 
 func (r *responder) framingOf(p *roce.Packet) framing {
-	return framing{p.Opcode, p.Solicited && r.Interleave, p.MigReq && r.Interleave}
+	return framing{p.Opcode, p.Solicited && r.Interleave, p.MigReq && r.Interleave, p.Sealed}
 }
 
 func (r *responder) dispatch(now roce.Time, p *roce.Packet) error {
@@ -132,12 +132,13 @@ func (r *responder) acceptHeld(now roce.Time) {
 
 // check tells whether a packet of n bytes ends a SEND, and whether it may come next.
 func (r *responder) check(f framing, n int) (last, valid bool) {
-	first := false
+	// A seal counts towards the path MTU, unless the packet was cut before there was a key.
+	first, full := false, n == r.mtu || f.sealed && n == r.mtu-roce.SealLen
 	switch f.opcode {
 	case roce.OpSendMiddle:
-		valid = n == r.mtu
+		valid = full
 	case roce.OpSendFirst:
-		first, valid = true, n == r.mtu
+		first, valid = true, full
 	case roce.OpSendLast, roce.OpSendLastImm:
 		last, valid = true, n > 0 && n <= r.mtu
 	case roce.OpSendOnly, roce.OpSendOnlyImm:

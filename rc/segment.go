@@ -22,6 +22,7 @@ type segment struct {
 type framing struct {
 	opcode          roce.Opcode
 	pauses, resumes bool
+	sealed          bool // as received
 }
 
 // final reports whether s is the end of its message.

@@ -44,6 +44,7 @@ type Batch struct {
 	sent      int // trains discarded from the front
 	maxTrains int
 	segmented bool
+	cipher    Cipher
 
 	// Of the last train.
 	packets int
@@ -63,10 +64,27 @@ func NewBatch(bytes, trains int) *Batch {
 
 // Add encodes p for path. It reports false, and does nothing, if b is full.
 func (b *Batch) Add(path *Path, p *Packet) bool {
-	n, start := p.Len(), len(b.buf)
-	if start+n > cap(b.buf) {
+	if b.cipher != nil {
+		return b.addSealed(path, p)
+	}
+	n := p.Len()
+	if len(b.buf)+n > cap(b.buf) {
 		return false
 	}
+	b.stage(p, n)
+	return b.commit(path, n)
+}
+
+// stage encodes p, whose length is n, behind all else. It returns the packet without its ICRC.
+func (b *Batch) stage(p *Packet, n int) []byte {
+	packet := b.buf[len(b.buf) : len(b.buf)+n-icrcLen]
+	p.encode(packet)
+	return packet
+}
+
+// commit gives the staged packet its ICRC and a place in a train, if there is one.
+func (b *Batch) commit(path *Path, n int) bool {
+	start := len(b.buf)
 	if !b.joins(path, n) {
 		if len(b.trains) >= b.maxTrains {
 			return false
@@ -78,7 +96,6 @@ func (b *Batch) Add(path *Path, p *Packet) bool {
 		b.outer = newOuter(path, n)
 	}
 	b.buf = b.buf[:start+n]
-	p.encode(b.buf[start : start+n-icrcLen])
 	b.outer.seal(b.buf[start:], uint8(b.packets))
 
 	t := &b.trains[len(b.trains)-1]

@@ -36,6 +36,9 @@ type Packet struct {
 	// immediate data, or a CNP's reserved bytes. Nil is sent as zeros.
 	Opaque  []byte
 	Payload []byte
+
+	// Sealed says that a [Cipher] has opened it. It is ignored when sending.
+	Sealed bool
 }
 
 // Bits of the BTH's three words.

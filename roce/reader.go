@@ -14,6 +14,8 @@ type Reader struct {
 	outer outer
 	guess uint8
 
+	cipher Cipher
+
 	// Of the packet last read.
 	id  uint16
 	len int
@@ -21,7 +23,7 @@ type Reader struct {
 
 // Reset starts on t. A Segment of zero means that t is a single packet.
 func (r *Reader) Reset(t *Train) {
-	*r = Reader{train: t, rest: t.Data, left: t.Packets()}
+	*r = Reader{train: t, rest: t.Data, left: t.Packets(), cipher: r.cipher}
 }
 
 // More reports whether another packet follows.
@@ -47,6 +49,9 @@ func (r *Reader) Next(p *Packet) error {
 		return ErrICRC
 	}
 	r.id, r.guess = id, uint8(id+1)
+	if r.cipher != nil {
+		return r.open(p, b[:n-icrcLen])
+	}
 	return p.decode(b[:n-icrcLen])
 }
 

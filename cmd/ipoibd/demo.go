@@ -5,11 +5,14 @@ import (
 	"fmt"
 	"os"
 
+	"ipoibd/internal/config"
 	"ipoibd/internal/demo"
 	"ipoibd/ipoib"
 )
 
-type demoCmd struct{}
+type demoCmd struct {
+	KeyFile *string `placeholder:"FILE" help:"Encrypt the link, with a key from ipoibd genkey."`
+}
 
 func (demoCmd) Help() string {
 	return `Needs root. It does not touch this host's network, and leaves nothing behind.
@@ -18,13 +21,22 @@ Example:
   sudo ipoibd demo`
 }
 
-func (demoCmd) Run(ctx context.Context) error {
+func (c demoCmd) Run(ctx context.Context) error {
+	var flags []string
+	if c.KeyFile != nil {
+		flags = []string{"--key-file", *c.KeyFile}
+		// The command line is printed, so a key in the path's place must not get that far.
+		if _, err := loadConfig(ctx, config.Flags{LinkFlags: config.LinkFlags{KeyFile: c.KeyFile}, NoUnderlay: true}); err != nil {
+			return err
+		}
+	}
 	binary, err := os.Executable()
 	if err != nil {
 		return fmt.Errorf("find this program: %w; mount /proc", err)
 	}
 	return demo.Run(ctx, demo.Options{
 		Binary:     binary,
+		Flags:      flags,
 		Out:        os.Stdout,
 		ShowStatus: func(s ipoib.Status) { fmt.Print(formatStatus(s, newPalette(), true)) },
 	})

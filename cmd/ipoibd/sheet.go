@@ -14,6 +14,7 @@ import (
 type sheet struct {
 	strings.Builder
 	palette
+	encryption string // the daemon's mode, or empty if it is off
 }
 
 func (s *sheet) heading(kind, name string, c color, state string) {
@@ -36,6 +37,9 @@ const manyPeers = 8
 // formatStatus starts with what is wrong. Unless all is set, many healthy peers get a line each.
 func formatStatus(status ipoib.Status, p palette, all bool) string {
 	s := sheet{palette: p}
+	if status.Encryption != "off" {
+		s.encryption = status.Encryption
+	}
 	s.WriteString(s.paint(bold, summarize(status)) + "\n" + formatFindings(doctor.Diagnose(status), p))
 	for _, i := range status.Interfaces {
 		s.showInterface(i, status.GIDs)
@@ -90,6 +94,7 @@ func (s *sheet) showInterface(i ipoib.InterfaceStatus, gids []ipoib.GIDStatus) {
 	}
 	s.line("link", fmt.Sprintf("%s mode, MTU %d, P_Key %v, Q_Key %v", i.Mode, i.MTU, i.PKey, i.QKey))
 	s.line("link address", i.LinkAddr)
+	s.line("encryption", s.encryption)
 	for _, g := range gids {
 		if !slices.Contains(i.GIDs, g.Index) {
 			continue
@@ -178,6 +183,9 @@ func (s *sheet) listPeers(peers []ipoib.PeerStatus, i ipoib.InterfaceStatus) {
 	}
 	for _, p := range peers {
 		parts := append([]string{s.paint(green, "up")}, neighborsOf(p, i)...)
+		if s.encryption != "" {
+			parts = append(parts, describeEncryption(p))
+		}
 		if len(p.Connections) > 0 && p.Connections[0].RTTSeconds > 0 {
 			parts = append(parts, "RTT "+formatSeconds(p.Connections[0].RTTSeconds))
 		}
@@ -188,6 +196,9 @@ func (s *sheet) listPeers(peers []ipoib.PeerStatus, i ipoib.InterfaceStatus) {
 func (s *sheet) showPeer(p ipoib.PeerStatus, i ipoib.InterfaceStatus) {
 	state, c := peerState(&p)
 	s.heading("peer", peerName(p, i), c, state)
+	if s.encryption != "" {
+		s.line("encryption", describeEncryption(p))
+	}
 	s.line("neighbors", neighborsOf(p, i)...)
 	if p.LinkAddr != "" {
 		s.line("link", fmt.Sprintf("%s mode, MTU %d, path MTU %d", p.Mode, p.MTU, p.PathMTU))
@@ -200,6 +211,18 @@ func (s *sheet) showPeer(p ipoib.PeerStatus, i ipoib.InterfaceStatus) {
 		s.line("crossed REQs", fmt.Sprintf("%d won, %d lost", p.CrossingsWon, p.CrossingsLost))
 	}
 	s.line("last error", p.LastError)
+}
+
+func describeEncryption(p ipoib.PeerStatus) string {
+	switch {
+	case p.Encrypted:
+		return "encrypted"
+	case p.KeyProblem == "wrong_key":
+		return "no session: it has a wrong key"
+	case p.KeyProblem == "clear_text":
+		return "no session: it sends clear text"
+	}
+	return "no session"
 }
 
 // describeConnection leaves out what is usual, or the same as the peer's.

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"ipoibd/internal/fib"
+	"ipoibd/internal/secure"
 	"ipoibd/ipoib"
 	"ipoibd/rc"
 	"ipoibd/roce"
@@ -38,7 +39,10 @@ type Config struct {
 	ProbeOnly   bool           // serve /probe, and make no interface
 	LogLevel    zapcore.Level
 	LogFormat   LogFormat
-	Interfaces  []Interface // at least one
+	KeyFile     string       // empty: none
+	Encryption  Encryption   // as written, where empty is automatic
+	Keys        []secure.Key // from KeyFile; none if encryption is off
+	Interfaces  []Interface  // at least one
 
 	// Warnings are about values that are accepted, but probably not what was meant.
 	Warnings []string

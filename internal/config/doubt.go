@@ -18,7 +18,7 @@ const maxWarnings = 10
 type typed map[string][]value
 
 func (t typed) note(key string, values []value) {
-	if doubts[key] != nil {
+	if doubts[key] != nil || key == "key_file" || key == "encryption" {
 		t[key] = append(t[key], values...)
 	}
 }

@@ -4,18 +4,19 @@ package config
 // Values stay text until Load, which reads them exactly as it reads the file.
 // A command for which a flag means something else sets the variable in its help.
 type LinkFlags struct {
-	Config string   `placeholder:"FILE" help:"YAML configuration. Flags override it."`
-	Addr   []string `placeholder:"CIDR" sep:"none" help:"${addr=Address of the interface, such as 198.51.100.1/24. Repeatable.}"`
-	Peer   []string `placeholder:"IP|NAME" sep:"none" help:"${peer=Underlay address of another host. A host skips itself. Repeatable.}"`
-	Bind   []string `placeholder:"IP|DEVICE" sep:"none" help:"Underlay address to use (default: the route to the first peer). Repeatable."`
-	Allow  []string `placeholder:"CIDR" sep:"none" help:"${allow=Further underlay sources to let in. Repeatable.}"`
-	Group  *string  `placeholder:"IP" help:"${group=Underlay multicast group that carries broadcast (default: none with --peer, else from the P_Key).}"`
-	MTU    *string  `placeholder:"BYTES" help:"IP MTU (default: 65520; in datagram mode, from the path MTU)."`
-	PKey   *string  `name:"pkey" placeholder:"KEY" help:"Partition key (default: 0xffff)."`
-	QKey   *string  `name:"qkey" placeholder:"KEY" help:"Q_Key of the link (default: 0xb1b)."`
-	QPN    *string  `placeholder:"QPN" help:"${qpn=UD QPN in the link-layer address (default: stable across restarts).}"`
-	Port   *string  `placeholder:"PORT" help:"UDP port, the same on every host (default: 4791)."`
-	DSCP   *string  `placeholder:"0-63" help:"DSCP of all packets but CNPs (default: 0)."`
+	Config  string   `placeholder:"FILE" help:"YAML configuration. Flags override it."`
+	Addr    []string `placeholder:"CIDR" sep:"none" help:"${addr=Address of the interface, such as 198.51.100.1/24. Repeatable.}"`
+	Peer    []string `placeholder:"IP|NAME" sep:"none" help:"${peer=Underlay address of another host. A host skips itself. Repeatable.}"`
+	Bind    []string `placeholder:"IP|DEVICE" sep:"none" help:"Underlay address to use (default: the route to the first peer). Repeatable."`
+	Allow   []string `placeholder:"CIDR" sep:"none" help:"${allow=Further underlay sources to let in. Repeatable.}"`
+	Group   *string  `placeholder:"IP" help:"${group=Underlay multicast group that carries broadcast (default: none with --peer, else from the P_Key).}"`
+	MTU     *string  `placeholder:"BYTES" help:"IP MTU (default: 65520; in datagram mode, from the path MTU)."`
+	PKey    *string  `name:"pkey" placeholder:"KEY" help:"Partition key (default: 0xffff)."`
+	QKey    *string  `name:"qkey" placeholder:"KEY" help:"Q_Key of the link (default: 0xb1b)."`
+	QPN     *string  `placeholder:"QPN" help:"${qpn=UD QPN in the link-layer address (default: stable across restarts).}"`
+	Port    *string  `placeholder:"PORT" help:"UDP port, the same on every host (default: 4791)."`
+	DSCP    *string  `placeholder:"0-63" help:"DSCP of all packets but CNPs (default: 0)."`
+	KeyFile *string  `placeholder:"FILE" help:"Cluster keys from ipoibd genkey, one a line. The first is used, and all are accepted (default: none)."`
 }
 
 // Flags are all the flags that make a Config.
@@ -25,6 +26,7 @@ type Flags struct {
 	Name        *string `placeholder:"NAME" help:"Name of the interface (default: ib0)."`
 	Mode        *string `placeholder:"MODE" complete:"connected datagram" help:"connected or datagram (default: connected)."`
 	Persist     *bool   `negatable:"" help:"Keep the interface, with its addresses and routes, when the daemon ends (default: off)."`
+	Encryption  *string `placeholder:"MODE" complete:"require prefer off" help:"require, off, or prefer, which also talks to hosts without a key (default: require with a key)."`
 	Connections *string `placeholder:"1-16" help:"Connections per peer (default: 1)."`
 	Workers     *string `placeholder:"0-16" help:"Data-path workers, which share all connections (default: 0, by CPU count)."`
 	CNPDSCP     *string `name:"cnp-dscp" placeholder:"0-63" help:"DSCP of congestion notifications (default: 48)."`

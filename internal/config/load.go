@@ -84,6 +84,9 @@ func (d *draft) finish(flags Flags) (Config, error) {
 	if err := d.settleProbeOnly(&c); err != nil {
 		return Config{}, err
 	}
+	if err := c.loadKeys(d.typed); err != nil {
+		return Config{}, err
+	}
 	for n, i := range d.interfaces {
 		if i.Mode == Datagram && !i.has("mtu") {
 			i.MTU = 0
@@ -148,7 +151,7 @@ func (f Flags) byKey() map[string][]string {
 		"group": f.Group, "mtu": f.MTU, "pkey": f.PKey, "qkey": f.QKey, "qpn": f.QPN, "port": f.Port,
 		"dscp": f.DSCP, "name": f.Name, "mode": f.Mode, "connections": f.Connections, "workers": f.Workers,
 		"cnp_dscp": f.CNPDSCP, "priority": f.Priority, "max_rate": f.MaxRate, "metrics": f.Metrics,
-		"log_level": f.LogLevel, "log_format": f.LogFormat,
+		"log_level": f.LogLevel, "log_format": f.LogFormat, "key_file": f.KeyFile, "encryption": f.Encryption,
 	} {
 		if text != nil {
 			given[key] = []string{*text}

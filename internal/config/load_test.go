@@ -296,7 +296,9 @@ func TestEveryFlagIsRead(t *testing.T) {
 		flags := Flags{LinkFlags: LinkFlags{Bind: []string{"eth0"}}}
 		switch p := reflect.ValueOf(&flags).Elem().FieldByIndex(field.Index).Addr().Interface().(type) {
 		case **string:
-			*p = new("?")
+			if *p = new("?"); field.Name == "KeyFile" {
+				continue // any text is a path; see TestKeySettings
+			}
 		case *[]string:
 			*p = []string{"?"}
 		default:

@@ -52,10 +52,14 @@ func scalar(text string) *yaml.Node {
 }
 
 func (c Config) notes() map[string]string {
-	if c.Workers == c.WorkerCount() {
-		return nil
+	notes := map[string]string{}
+	if c.Workers != c.WorkerCount() {
+		notes["workers"] = fmt.Sprintf("%d here; at most one per connection", c.WorkerCount())
 	}
-	return map[string]string{"workers": fmt.Sprintf("%d here; at most one per connection", c.WorkerCount())}
+	if c.Encryption == "" {
+		notes["encryption"] = "require with a key file, else off"
+	}
+	return notes
 }
 
 func (i Interface) notes() map[string]string {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+
+	"ipoibd/internal/secure"
 )
 
 // Reload compares a running configuration with a newly loaded one. It returns
@@ -14,6 +16,11 @@ func (c Config) Reload(next Config) (applied Config, needRestart []string) {
 	applied.DCQCN, applied.Warnings = next.DCQCN, next.Warnings
 	applied.Interfaces = slices.Clone(c.Interfaces)
 	needRestart = adopt(deviceSettings, &applied, &next, "")
+	if applied.Keys = next.Keys; len(next.Keys) == 0 && len(c.Keys) > 0 {
+		// No slip of an edit may bring clear text about.
+		applied.KeyFile, applied.Encryption, applied.Keys = c.KeyFile, c.Encryption, c.Keys
+		needRestart = append(needRestart, "encryption")
+	}
 
 	kept := 0
 	for n := range applied.Interfaces {
@@ -53,6 +60,9 @@ func adopt[T any](settings []setting[T], running, next *T, prefix string) (diffe
 // Changes describes, a key at a time, how a configuration that Reload returned differs from c.
 func (c Config) Changes(applied Config) []string {
 	all := slices.Concat(changes(deviceSettings, &c, &applied, ""), changes(dcqcnSettings, &c.DCQCN, &applied.DCQCN, "dcqcn."))
+	if !slices.EqualFunc(c.Keys, applied.Keys, secure.Key.Equal) {
+		all = append(all, fmt.Sprintf("keys: changed, %d in use", len(applied.Keys)))
+	}
 	for n, i := range c.Interfaces {
 		all = append(all, changes(interfaceSettings, &i, &applied.Interfaces[n], i.Name+".")...)
 	}

@@ -33,6 +33,8 @@ var deviceSettings = []setting[Config]{
 	one("log_format", 0, func(c *Config) *LogFormat { return &c.LogFormat }, oneOf(LogConsole, LogJSON), plain),
 	many("probe_allow", live, func(c *Config) *[]netip.Prefix { return &c.ProbeAllow }, parseAllow),
 	one("probe_only", 0, func(c *Config) *bool { return &c.ProbeOnly }, parseBool, plain),
+	one("key_file", live, func(c *Config) *string { return &c.KeyFile }, parseKeyFile, func(path string) string { return cmp.Or(path, noKeyFile) }),
+	one("encryption", live, func(c *Config) *Encryption { return &c.Encryption }, parseEncryption, plainOrAuto),
 }
 
 var interfaceSettings = []setting[Interface]{

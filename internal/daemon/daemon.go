@@ -60,6 +60,7 @@ type daemon struct {
 	busy     stopwatch // since the supervisor last waited; any goroutine may read it
 	changed  chan struct{}
 	closers  []io.Closer
+	keyLog   io.Writer
 
 	// What the ipoib.Device was last told.
 	told     ipoib.Config
@@ -130,6 +131,10 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	if err := d.startRouters(); err != nil {
 		return err
 	}
+	if err := d.openKeyLog(); err != nil {
+		return err
+	}
+	d.applyKeys()
 
 	if d.pings, err = openPings(d.Config.Port); err != nil {
 		return err
@@ -255,6 +260,7 @@ func (d *daemon) reload(ctx context.Context) {
 	applied, needRestart := d.Config.Reload(next)
 	changes := d.Config.Changes(applied)
 	d.Config = applied
+	d.applyKeys()
 	d.Level.SetLevel(applied.LogLevel)
 	d.resolver.Follow(member.Names(applied.Interfaces))
 	d.awaitNames(ctx) // or a peer that now goes by a name would be dropped meanwhile

@@ -167,7 +167,7 @@ func (d *daemon) followPathMTU(link int, i *iface) (changed bool) {
 	var mtus []int
 	for _, g := range d.gids {
 		if slices.Contains(g.links, link) {
-			mtus = append(mtus, ipoib.DatagramMTU(g.address.MTU))
+			mtus = append(mtus, d.datagramMTU(g.address.MTU))
 		}
 	}
 	if len(mtus) == 0 || slices.Min(mtus) == i.mtu {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -22,10 +23,10 @@ type daemon struct {
 	exited chan struct{}
 }
 
-func startDaemon(binary string, h, peer *host) (*daemon, error) {
+func startDaemon(binary string, h, peer *host, flags []string) (*daemon, error) {
 	d := &daemon{host: h, exited: make(chan struct{})}
 	d.cmd = exec.Command(binary, "--addr", h.overlay.String(), "--peer", peer.underlay.Addr().String())
-	d.cmd.Args[0] = "ipoibd"
+	d.cmd.Args = slices.Concat([]string{"ipoibd"}, d.cmd.Args[1:], flags)
 	d.cmd.Env = []string{} // NOTIFY_SOCKET and the like are meant for the demo
 	d.cmd.Stderr = &d.log
 	// Ctrl-C must reach only the demo, which stops the daemons in order.

@@ -20,7 +20,8 @@ const (
 
 // Options say what to run and where to tell of it.
 type Options struct {
-	Binary     string // the path of ipoibd
+	Binary     string   // the path of ipoibd
+	Flags      []string // further ones, for both daemons
 	Out        io.Writer
 	ShowStatus func(ipoib.Status)
 }
@@ -60,7 +61,7 @@ func run(ctx context.Context, o Options) error {
 
 	var daemons []*daemon
 	for _, pair := range [][2]*host{{a, b}, {b, a}} {
-		d, err := startDaemon(o.Binary, pair[0], pair[1])
+		d, err := startDaemon(o.Binary, pair[0], pair[1], o.Flags)
 		if err != nil {
 			return err
 		}

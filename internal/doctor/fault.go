@@ -60,6 +60,8 @@ type fault struct {
 	what, fix string
 }
 
+const keyFix = "give every host the same key file, and reload"
+
 const natFix = "RoCEv2 cannot cross NAT: use addresses that the hosts reach directly, exempt the UDP port from masquerading, or bind to a tunnel"
 
 func oneWayFix(port uint16) string {
@@ -68,6 +70,8 @@ func oneWayFix(port uint16) string {
 
 // refusalFaults are what it means when all of a source's packets are refused, the most telling first.
 var refusalFaults = []struct{ reason, what, fix string }{
+	{"wrong_key", "refused for a wrong key", keyFix},
+	{"clear_text", "refused for sending clear text, as a host without a key does", keyFix + "; until then, use encryption: prefer here"},
 	{"pkey_violation", "refused for another P_Key", "give every host the same pkey, with the top bit set on at least one of each pair"},
 	{"qkey_violation", "refused for another Q_Key", "give every host the same qkey"},
 	{"icrc", "refused for a wrong ICRC: NAT or masquerading rewrites the packets", natFix},
@@ -115,6 +119,8 @@ func (l *link) flawOf(p Peer) fault {
 			what += ": " + p.LastError
 		}
 		return fault{Fail, what, "look for a filter that lets only some RoCEv2 packets pass; ipoibd probe shows the step that fails"}
+	case p.KeyProblem == "wrong_key":
+		return fault{Warn, "in clear text, for it has a wrong key", keyFix}
 	case l.refuses(p.Address, "icrc"):
 		return fault{Warn, "some packets arrive with a wrong ICRC", "check the NICs, cables and switches on the way"}
 	}

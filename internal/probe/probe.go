@@ -16,6 +16,8 @@ import (
 const (
 	checkLimit = 16 * time.Second
 	leaveLimit = 1500 * time.Millisecond
+
+	handshakeLimit = time.Second
 )
 
 // Config says whom to probe, and as whom.
@@ -32,6 +34,7 @@ func Run(ctx context.Context, network wire.Network, config Config) (*Report, err
 	session := link.NewSession(network, config.Config, checkLimit, ctx.Done())
 	r := runner{session, check.NewScript(session, report.passed), report}
 	start := network.Now()
+	session.Await(handshakeLimit, session.Wire.Ready) // if it fails, the first check says so
 	for _, c := range check.All {
 		began := network.Now()
 		result := r.judge(c)

@@ -40,6 +40,8 @@ func newDaemon(h *host) *daemon {
 	if err != nil {
 		panic(err) // the scenario is wrong
 	}
+	d := &daemon{host: h, device: device}
+	d.loadKeys()
 	gid := ipoib.GIDEntry{Address: netip.PrefixFrom(h.underlay, 24), Device: "eth0", MTU: h.linkMTU, Links: []int{0}}
 	for lane := range uint16(mad.MaxLanes) {
 		gid.Ports = append(gid.Ports, firstLanePort+lane)
@@ -49,7 +51,6 @@ func newDaemon(h *host) *daemon {
 	}
 	device.SetGIDs(s.now, []ipoib.GIDEntry{gid})
 	device.SetInterface(s.now, 0, ipoib.Interface{Up: true, MTU: h.mtu, Addresses: []netip.Prefix{netip.PrefixFrom(h.overlay, 16)}})
-	d := &daemon{host: h, device: device}
 	for i := range h.workers {
 		d.workers = append(d.workers, device.Worker(i))
 	}
@@ -63,6 +64,9 @@ func (d *daemon) receive(t *roce.Train) {
 	w := d.workers[qpn.Worker(destQPNOf(t.Data), len(d.workers))]
 	if s.chance(s.fabric.missteer) {
 		w = pick(s, d.workers...)
+	}
+	if d.host.encryption != off { // it decrypts in place, and others may get the same train
+		t = &roce.Train{Path: t.Path, Data: slices.Clone(t.Data), Segment: t.Segment}
 	}
 	w.Receive(s.now, t)
 	d.drain(w)

@@ -57,9 +57,10 @@ func (f *fabric) send(from *host, t roce.Train) {
 	whole := len(t.Data) == t.Segment || s.chance(0.3)
 	for packet := range slices.Chunk(t.Data, t.Segment) {
 		s.tally.addPacket(s.now, packet)
-		s.ledger.transmitted(from, to, packet)
+		text := s.observe(from, &t.Path, packet)
+		s.ledger.transmitted(from, to, text)
 		if s.trace != nil {
-			s.logf("%v > %v  %s", from, t.Path.Dst.Addr(), describe(packet))
+			s.logf("%v > %v  %s", from, t.Path.Dst.Addr(), describe(text))
 		}
 		if !whole {
 			f.route(from, to, roce.Train{Path: t.Path, Data: packet, Segment: len(packet)})
@@ -119,6 +120,9 @@ func describe(packet []byte) string {
 	}
 	if qpn != roce.QP1 {
 		return fmt.Sprintf("opcode %#02x, QPN %d, PSN %d, %d bytes", uint8(op), qpn, psnOf(packet), len(packet))
+	}
+	if kind := keyMessageType(packet); kind != 0 {
+		return fmt.Sprintf("key message %d", kind)
 	}
 	m, err := mad.Parse(packet[bthLen+dethLen:][:mad.Size])
 	if err != nil {

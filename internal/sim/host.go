@@ -27,6 +27,8 @@ type settings struct {
 	lanes, workers int
 	window         int
 	datagram       bool
+	encryption     encryption
+	keyFile        int // its step in a rotation
 	// Broadcasts go to group if it is set, and otherwise to each of peers.
 	group netip.Addr
 	peers []netip.Addr

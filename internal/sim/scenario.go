@@ -50,6 +50,9 @@ func (s *sim) populate() {
 	}
 	ipv6 := s.chance(0.3)
 	var link settings
+	if s.secrecy != nil {
+		kinds, link.encryption = slices.Repeat([]kind{ipoibd}, len(kinds)), require
+	}
 	if slices.Contains(kinds, linux) || s.chance(0.3) {
 		link.group = netip.MustParseAddr("233.252.0.1")
 		if ipv6 {
@@ -106,7 +109,9 @@ func (s *sim) storm() {
 		s.after(s.upTo(span), func() { s.restart(pick(s, s.hosts...), s.upTo(min(end.Sub(s.now), pick(s, ms, 100*ms, span)))) })
 	}
 	s.run(span)
-	s.fabric.weather = weather{}
+	if s.fabric.weather = (weather{}); s.secrecy != nil {
+		s.secrecy.adversary.zeal = 0
+	}
 	s.run(max(s.fabric.lastArrival.Sub(s.now), 0))
 	s.logf("the faults are over")
 }

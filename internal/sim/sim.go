@@ -24,9 +24,10 @@ type sim struct {
 	agenda agenda
 	serial uint64
 
-	hosts  []*host
-	fabric fabric
-	ledger ledger
+	hosts   []*host
+	fabric  fabric
+	ledger  ledger
+	secrecy *secrecy // nil without keys
 	// batch serves all hosts, as each empties it before its turn ends.
 	batch *roce.Batch
 	// deliver is the kernel behind every TUN.

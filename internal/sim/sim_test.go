@@ -17,8 +17,10 @@ var (
 	trace     = flag.Bool("trace", false, "print every packet and event; for one seed")
 )
 
-// runSeeds spreads the seeds over the CPUs, and gives up after a few failures.
-func runSeeds(t *testing.T, first, count uint64) (total Tally) {
+func runSeeds(t *testing.T, first, count uint64) Tally { return runSeedsOf(t, Run, first, count) }
+
+// runSeedsOf spreads the seeds over the CPUs, and gives up after a few failures.
+func runSeedsOf(t *testing.T, run func(uint64, io.Writer) (Tally, error), first, count uint64) (total Tally) {
 	const maxFailures = 10
 	var out io.Writer
 	if *trace {
@@ -30,10 +32,10 @@ func runSeeds(t *testing.T, first, count uint64) (total Tally) {
 	for range runtime.GOMAXPROCS(0) {
 		group.Go(func() {
 			for i := next.Add(1) - 1; i < count && failures.Load() < maxFailures; i = next.Add(1) - 1 {
-				tally, err := Run(first+i, out)
+				tally, err := run(first+i, out)
 				if err != nil {
 					failures.Add(1)
-					t.Errorf("%v\nreplay: go test ./internal/sim -run TestSeeds -v -args -first %d -seeds 1 -trace", err, first+i)
+					t.Errorf("%v\nreplay: go test ./internal/sim -run %s -v -args -first %d -seeds 1 -trace", err, t.Name(), first+i)
 				}
 				mutex.Lock()
 				total.Add(tally)

@@ -10,6 +10,8 @@ import (
 // Tally says what runs have been through.
 type Tally struct {
 	Packets, Delivered, Restarts uint64
+	// Attacks are packets that an adversary has forged or replayed.
+	Attacks uint64
 	// Counted by the ipoibds.
 	Crossings, Stale, PathMTURejects, CMResends, Retransmitted, CNPs uint64
 	// SlowestRecovery runs from the last fault to the end of the checks.
@@ -23,6 +25,7 @@ func (t *Tally) Add(o Tally) {
 	t.Packets += o.Packets
 	t.Delivered += o.Delivered
 	t.Restarts += o.Restarts
+	t.Attacks += o.Attacks
 	t.Crossings += o.Crossings
 	t.Stale += o.Stale
 	t.PathMTURejects += o.PathMTURejects

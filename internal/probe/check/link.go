@@ -58,7 +58,7 @@ func checkEchoSizes(s *Script) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	least, mtu := s.Echoes.Smallest(), int(c.PathMTU())
+	least, mtu := s.Echoes.Smallest(), c.FullPayload()
 	var sizes []int
 	for _, edge := range []int{least, mtu - frame.HeaderLen, 2*mtu - frame.HeaderLen, 3*mtu - frame.HeaderLen, c.MTU()} {
 		for size := max(edge-4, least); size <= min(edge+4, c.MTU()); size++ {

@@ -11,7 +11,7 @@ import (
 
 // checkPathMTU lowers the path MTU of later checks until full packets pass both ways.
 func checkPathMTU(s *Script) (string, error) {
-	expected := fmt.Sprintf("payloads of %d bytes, in IP packets of %d", s.config.PathMTU, onWire(s, int(s.config.PathMTU)))
+	expected := fmt.Sprintf("payloads of %d bytes, in IP packets of %d", fullPayload(s), onWire(s, fullPayload(s)))
 	var fault string
 	if s.ceiling != 0 {
 		fault = fmt.Sprintf("the peer refuse more than %d with REJ 26", s.ceiling)
@@ -22,7 +22,7 @@ func checkPathMTU(s *Script) (string, error) {
 		if err != nil {
 			return "", err
 		}
-		full := min(int(c.PathMTU()), c.MTU()+frame.HeaderLen)
+		full := min(c.FullPayload(), c.MTU()+frame.HeaderLen)
 		carried := longestCarried(s, c, full)
 		if carried < full {
 			fault = cmp.Or(fault, fmt.Sprintf("no payload over %d bytes, in an IP packet of %d, reach the peer", carried, onWire(s, carried)))
@@ -37,7 +37,7 @@ func checkPathMTU(s *Script) (string, error) {
 		if s.pathMTU == roce.MinPathMTU {
 			return "", failed(expected, "%s; no path MTU works", fault)
 		}
-		for s.pathMTU /= 2; int(s.pathMTU) > carried && s.pathMTU > roce.MinPathMTU; {
+		for s.pathMTU /= 2; int(s.pathMTU)-s.Wire.Overhead() > carried && s.pathMTU > roce.MinPathMTU; {
 			s.pathMTU /= 2
 		}
 	}
@@ -45,7 +45,7 @@ func checkPathMTU(s *Script) (string, error) {
 
 func describePath(s *Script, out, back int) string {
 	seen := fmt.Sprintf("payloads of %d bytes, in IP packets of %d", out, onWire(s, out))
-	if out < int(s.config.PathMTU) {
+	if out < fullPayload(s) {
 		seen += "; the connection's MTU allows no more"
 	}
 	if back < out {
@@ -54,10 +54,12 @@ func describePath(s *Script, out, back int) string {
 	return seen
 }
 
+func fullPayload(s *Script) int { return int(s.config.PathMTU) - s.Wire.Overhead() }
+
 // onWire returns the IP length of a SEND with this payload.
 func onWire(s *Script, payload int) int {
 	const ipv4, ipv6, udp = 20, 40, 8
-	p := roce.Packet{Payload: make([]byte, payload)}
+	p := roce.Packet{Payload: make([]byte, payload+s.Wire.Overhead())}
 	if s.config.Local.Is4() {
 		return ipv4 + udp + p.Len()
 	}

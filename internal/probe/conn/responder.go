@@ -26,7 +26,7 @@ type responder struct {
 
 // take adds the expected packet to the message in hand, and returns that once
 // it is whole. If the packet is not valid there, it says why.
-func (r *responder) take(p *roce.Packet, mtu roce.PathMTU) (message []byte, fault string) {
+func (r *responder) take(p *roce.Packet, mtu int) (message []byte, fault string) {
 	starts := p.Opcode == roce.OpSendFirst || p.Opcode == roce.OpSendOnly || p.Opcode == roce.OpSendOnlyImm
 	ends := p.Opcode != roce.OpSendFirst && p.Opcode != roce.OpSendMiddle
 	switch n := len(p.Payload); {
@@ -34,7 +34,7 @@ func (r *responder) take(p *roce.Packet, mtu roce.PathMTU) (message []byte, faul
 		return nil, fmt.Sprintf("opcode %#02x, which is not a SEND", p.Opcode)
 	case starts != (r.message == nil):
 		return nil, fmt.Sprintf("SEND opcode %#02x out of order", p.Opcode)
-	case n > int(mtu) || n < int(mtu) && !ends:
+	case n > mtu || n < mtu && !ends:
 		return nil, fmt.Sprintf("%d bytes in SEND opcode %#02x at path MTU %d", n, p.Opcode, mtu)
 	case len(r.message)+n > maxMessage:
 		return nil, "a message that never ends"

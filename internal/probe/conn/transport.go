@@ -54,10 +54,13 @@ func (c *Conn) CNP() *roce.TrafficClass { return c.out.cnp }
 // Arrivals describes what the peer has sent on c.
 func (c *Conn) Arrivals() Arrivals { return c.in.Arrivals }
 
+// FullPayload returns how much of a message one packet carries.
+func (c *Conn) FullPayload() int { return int(c.pathMTU) - c.wire.Overhead() }
+
 // Segment cuts a message into packets, and gives them the next PSNs.
 func (c *Conn) Segment(message []byte) []roce.Packet {
 	var packets []roce.Packet
-	for payload := range slices.Chunk(message, int(c.pathMTU)) {
+	for payload := range slices.Chunk(message, c.FullPayload()) {
 		packets = append(packets, roce.Packet{Opcode: roce.OpSendMiddle, PSN: c.out.next, Payload: payload})
 		c.out.next = c.out.next.Add(1)
 	}
@@ -117,7 +120,7 @@ func (c *Conn) receiveRequest(p *roce.Packet) []byte {
 		}
 		return nil
 	}
-	message, fault := c.in.take(p, c.pathMTU)
+	message, fault := c.in.take(p, c.FullPayload())
 	if fault != "" {
 		c.wire.Note("%s", fault)
 		respond(roce.NAKInvalidRequest, p.PSN)

@@ -66,7 +66,7 @@ func plan(ctx context.Context, host *hostnet.Snapshot, cfg config.Config, target
 		return c, local, err
 	}
 	c = link.Config{
-		Config: wire.Config{Local: local.IP().WithZone(""), Peer: peer.WithZone(""), Port: cfg.Port, PKey: settings.PKey, DSCP: uint8(cfg.DSCP)},
+		Config: wire.Config{Local: local.IP().WithZone(""), Peer: peer.WithZone(""), Port: cfg.Port, PKey: settings.PKey, DSCP: uint8(cfg.DSCP), Keys: cfg.Keys},
 		Addr:   addr, Target: target, Group: settings.Group, QKey: settings.QKey, QPN: settings.QPN,
 		MTU: cmp.Or(settings.MTU, config.MaxMTU), PathMTU: roce.PathMTUFor(local.MTU), Seed: rand.Uint64(),
 	}

@@ -1,11 +1,13 @@
 package wire
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"net/netip"
 	"slices"
 
+	"ipoibd/internal/secure"
 	"ipoibd/roce"
 )
 
@@ -32,6 +34,8 @@ type Config struct {
 	DSCP             uint8
 	// Capture, if set, receives a pcap file of the exchange.
 	Capture io.Writer
+	// Keys, if any, are required of the peer.
+	Keys []secure.Key
 }
 
 // A Wire is the way to one peer. Packets leave one at a time, so that no
@@ -42,11 +46,15 @@ type Wire struct {
 	capture  capture
 	marks    Marks
 	oddities []string
+	sealing  *sealing // nil without keys
 }
 
 // New returns the wire to config's peer.
 func New(network Network, config Config) *Wire {
 	w := &Wire{network: network, config: config}
+	if len(config.Keys) > 0 {
+		w.sealing = newSealing(network.Now(), w.Path(), config.Keys)
+	}
 	w.capture.start(config.Capture, network.Now())
 	return w
 }
@@ -67,24 +75,37 @@ func (w *Wire) Path() roce.Path {
 }
 
 // Send sends a packet. If this host refuses to, that is noted as an oddity.
-func (w *Wire) Send(path roce.Path, p roce.Packet) { w.flush(w.encode(path, p)) }
+func (w *Wire) Send(path roce.Path, p roce.Packet) {
+	p.PKey = w.config.PKey
+	w.flush(w.encode(path, p))
+}
 
 // SendSpoiled sends a packet with one bit of its ICRC wrong.
 func (w *Wire) SendSpoiled(path roce.Path, p roce.Packet) {
+	p.PKey = w.config.PKey
 	t := w.encode(path, p)
-	t.Data[len(t.Data)-1] ^= 1
+	if t.Data != nil {
+		t.Data[len(t.Data)-1] ^= 1
+	}
 	w.flush(t)
 }
 
-// encode adds p to the empty batch, and returns it as it lies there.
+// encode adds p to the empty batch, and returns it as it lies there. It has
+// no data if it could not be sealed.
 func (w *Wire) encode(path roce.Path, p roce.Packet) roce.Train {
-	p.PKey = w.config.PKey
 	batch := w.network.Batch()
-	batch.Add(&path, &p)
+	batch.SetCipher(w.sealing.cipher(w.Now()))
+	if batch.Add(&path, &p); len(batch.Trains()) == 0 {
+		return roce.Train{}
+	}
 	return batch.Trains()[0]
 }
 
 func (w *Wire) flush(t roce.Train) {
+	if t.Data == nil {
+		w.Note("no answer to a handshake: the peer has another key, or none")
+		return
+	}
 	w.capture.add(w.Now(), t)
 	if err := w.network.Flush(); err != nil {
 		w.Note("%v", err)
@@ -94,7 +115,7 @@ func (w *Wire) flush(t roce.Train) {
 // Receive waits for input, but not past the deadline, and calls take for each
 // valid packet that the peer sent in our partition.
 func (w *Wire) Receive(deadline roce.Time, take func(*roce.Packet, roce.TrafficClass)) {
-	for _, train := range w.network.Receive(deadline) {
+	for _, train := range w.network.Receive(min(deadline, w.sendKeyMessages())) {
 		if from := train.Path.Src.Addr(); from != w.config.Peer {
 			if from != w.config.Local && !train.Path.Dst.Addr().IsMulticast() {
 				w.Note("packets from %v, which is not the peer", from)
@@ -116,9 +137,12 @@ func (w *Wire) Receive(deadline roce.Time, take func(*roce.Packet, roce.TrafficC
 func (w *Wire) decode(single roce.Train) (p roce.Packet, ok bool) {
 	w.capture.add(w.Now(), single)
 	var r roce.Reader
+	r.SetCipher(w.sealing.cipher(w.Now()))
 	r.Reset(&single)
 	if err := r.Next(&p); err != nil {
-		w.Note("unreadable packets (%v)", err)
+		if !errors.Is(err, secure.ErrTaken) {
+			w.Note("unreadable packets (%v)", err)
+		}
 		return p, false
 	}
 	w.marks.add(&p, single.Path.Class)

@@ -1,11 +1,12 @@
 // Package drop names the reasons for which a packet is dropped. Each is a label
-// of the metric of dropped packets. The package may import roce, rc and cm.
+// of the metric of dropped packets. The package may import roce, rc, cm and secure.
 package drop
 
 import (
 	"errors"
 
 	"ipoibd/cm"
+	"ipoibd/internal/secure"
 	"ipoibd/rc"
 	"ipoibd/roce"
 )
@@ -52,6 +53,14 @@ const (
 	QueueFull
 	QueueDelay
 	Closed
+
+	ClearText
+	WrongKey
+	NoSession
+	Forged
+	Replayed
+	Abandoned
+	Unsealed
 
 	reasons
 )
@@ -112,6 +121,14 @@ var labels = [reasons]struct{ direction, name string }{
 	QueueFull:    {transmit, "queue_full"},
 	QueueDelay:   {transmit, "queue_delay"},
 	Closed:       {transmit, "connection_closed"},
+
+	ClearText: {receive, "clear_text"},
+	WrongKey:  {receive, "wrong_key"},
+	NoSession: {receive, "no_session"},
+	Forged:    {receive, "forged"},
+	Replayed:  {receive, "replayed"},
+	Abandoned: {receive, "handshake_abandoned"},
+	Unsealed:  {transmit, "no_session"},
 }
 
 // For names the drop that a lower layer's error stands for.
@@ -130,6 +147,13 @@ var causes = []struct {
 }{
 	{rc.ErrSequence, Sequence},
 	{roce.ErrICRC, ICRC},
+	{secure.ErrClearText, ClearText},
+	{secure.ErrWrongKey, WrongKey},
+	{secure.ErrNoSession, NoSession},
+	{secure.ErrForged, Forged},
+	{secure.ErrReplayed, Replayed},
+	{secure.ErrStranger, NotAllowed},
+	{secure.ErrFull, TableFull},
 	{roce.ErrPKey, PKey},
 	{roce.ErrQKey, QKey},
 	{rc.ErrOpcode, Opcode},

@@ -10,6 +10,6 @@
 // plane answers through the [Plane], by mail. Workers pass packets to each other
 // by the same mail. Each mailbox keeps its order, and that keeps a flow in order.
 //
-// The package may import roce, rc, cm, frame, offload, qpn, limit, timer, and its siblings
-// drop, gid, gauge, hop, fair and fifo.
+// The package may import roce, rc, cm, frame, offload, qpn, limit, timer, secure, and its
+// siblings drop, gid, gauge, hop, fair and fifo.
 package forward

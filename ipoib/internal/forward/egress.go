@@ -179,13 +179,15 @@ func (e *egress) serveDatagrams(q *fair.Queue[destination, datagram], b *roce.Ba
 		if header.Class = d.link.Class; len(d.many) > 0 {
 			header.Dst = d.many[0]
 		}
+		packetsBefore, bytesBefore := b.Added()
 		if !b.Add(&header, &packet) {
 			if n == 0 {
 				return false
 			}
 			break
 		}
-		d.link.tally.transmitted(1, packet.Len())
+		packets, bytes := b.Added()
+		d.link.tally.transmitted(packets-packetsBefore, bytes-bytesBefore)
 		if len(d.many) > 1 {
 			d.many = d.many[1:]
 			continue

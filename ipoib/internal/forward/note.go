@@ -74,8 +74,10 @@ type source struct {
 // notes is the one queue from all workers to the control plane.
 type notes struct {
 	waiting atomic.Bool
-	mu      sync.Mutex
-	queue   fair.Queue[source, Note]
+	// summoned says that the guard has work for the control plane.
+	summoned atomic.Bool
+	mu       sync.Mutex
+	queue    fair.Queue[source, Note]
 }
 
 func newNotes() *notes { return &notes{queue: fair.Queue[source, Note]{Limit: noteBytes}} }
@@ -95,7 +97,10 @@ func (q *notes) push(n *Note) bool {
 	return true
 }
 
+func (q *notes) summon() { q.summoned.Store(true) }
+
 func (q *notes) pop() (n Note, ok bool) {
+	q.summoned.Store(false)
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.queue.Len() == 0 {

@@ -127,7 +127,7 @@ func (l *link) toDatagram(now roce.Time, h *host, m *rc.Message) {
 // says, since nobody can be told of an error.
 func (l *link) broadcast(now roce.Time, p *packet) {
 	a := l.audience
-	size := min(frame.HeaderLen+p.longest(), int(a.PathMTU))
+	size := min(frame.HeaderLen+p.longest(), int(a.PathMTU)-a.Overhead)
 	if size > ethernetPathMTU && now >= l.nextSurvey && l.note(Note{Kind: Survey}) {
 		l.nextSurvey = now.Add(surveyInterval)
 	}

@@ -72,8 +72,8 @@ func NewPlane(workers, links int, flowKey uint64) *Plane {
 // Workers returns the workers.
 func (p *Plane) Workers() []*Worker { return p.workers }
 
-// HasNotes reports whether NextNote has any. Any goroutine may call it.
-func (p *Plane) HasNotes() bool { return p.notes.waiting.Load() }
+// HasNotes reports whether NextNote is due. Any goroutine may call it.
+func (p *Plane) HasNotes() bool { return p.notes.waiting.Load() || p.notes.summoned.Load() }
 
 // NextNote returns a note that a worker has left. Their sources take turns.
 func (p *Plane) NextNote() (Note, bool) { return p.notes.pop() }

@@ -19,6 +19,9 @@ type arrival struct {
 // Receive takes a train from the network, and keeps no reference to it.
 func (w *Worker) Receive(now roce.Time, t *roce.Train) {
 	w.readMail(now)
+	if w.gate != nil {
+		w.gate.Begin(now)
+	}
 	var last *Conn // a train's packets nearly always share one
 	a := &w.arrival
 	a.header = t.Path
@@ -26,7 +29,7 @@ func (w *Worker) Receive(now roce.Time, t *roce.Train) {
 		err := w.reader.Next(&a.packet)
 		switch a.batched = w.reader.Batched(); {
 		case err != nil:
-			w.turnAway(now, &a.header, drop.For(err, drop.Malformed), w.admits(&a.header))
+			w.unread(now, &a.header, err)
 		case a.packet.Opcode.IsUD():
 			if !w.diverted(now, a) {
 				w.receiveDatagram(now, a)
@@ -131,7 +134,7 @@ func (w *Worker) admits(header *roce.Path) bool {
 func (w *Worker) turnAway(now roce.Time, header *roce.Path, reason drop.Reason, admitted bool) *link {
 	l := w.answerable(header)
 	l.drop(reason)
-	if reason != drop.UnknownQP { // a few follow any restart, and would look like a fault
+	if reason != drop.UnknownQP && reason != drop.NoSession { // a few follow any restart, and would look like a fault
 		l.tally.Refusals.Note(now, header.Src, reason, admitted)
 	}
 	return l

@@ -31,6 +31,9 @@ func (t *Tally) Add(o *Tally) {
 func (t *Tally) received(p *roce.Packet) {
 	t.PacketsReceived++
 	t.BytesReceived += uint64(p.Len())
+	if p.Sealed {
+		t.BytesReceived += roce.SealLen
+	}
 }
 
 func (t *Tally) transmitted(packets, bytes int) {

@@ -5,6 +5,7 @@ import (
 
 	"ipoibd/internal/frame"
 	"ipoibd/internal/offload"
+	"ipoibd/internal/secure"
 	"ipoibd/ipoib/internal/drop"
 	"ipoibd/ipoib/internal/hop"
 	"ipoibd/rc"
@@ -25,7 +26,8 @@ type Worker struct {
 	tallies []Tally // by link
 	conns   map[roce.QPN]*Conn
 	routers []*routing
-	letters []letter // room for the mail that is being read
+	letters []letter     // room for the mail that is being read
+	gate    *secure.Gate // nil without encryption
 
 	// From the TUN.
 	buffer *rc.Message
@@ -165,7 +167,12 @@ func (w *Worker) Deadline() roce.Time {
 func (w *Worker) Transmit(now roce.Time, b *roce.Batch) (more bool) {
 	x := w.exits
 	w.readMail(now)
+	if w.gate != nil {
+		w.gate.Begin(now)
+		b.SetCipher(w.gate)
+	}
 	x.egress.transmit(now, b)
+	b.SetCipher(nil)
 	x.mail.flush(x.pool, w.tallies)
 	return x.egress.round.Len() > 0
 }

@@ -11,6 +11,8 @@ type Audience struct {
 	Parts []Listeners
 	// PathMTU is the least among the hosts that are up.
 	PathMTU roce.PathMTU
+	// Overhead is as in [Entry].
+	Overhead int
 }
 
 // Listeners are the destinations of one entry.

@@ -36,6 +36,8 @@ type Entry struct {
 	MTU     int
 	// PeerMTUs has the remote addresses to which the route has a smaller MTU.
 	PeerMTUs map[netip.Addr]int
+	// Overhead is how much of a path MTU encryption may take.
+	Overhead int
 	// Ports has at least one source port for each use.
 	Ports [uses][]uint16
 	// Port is the destination port.
@@ -70,7 +72,8 @@ func (e *Entry) SameSockets(o *Entry) bool {
 
 // Equal reports whether nothing differs.
 func (e *Entry) Equal(o *Entry) bool {
-	return e.SameSockets(o) && e.Address == o.Address && e.VLAN == o.VLAN && e.MTU == o.MTU && maps.Equal(e.PeerMTUs, o.PeerMTUs)
+	return e.SameSockets(o) && e.Address == o.Address && e.VLAN == o.VLAN && e.MTU == o.MTU && maps.Equal(e.PeerMTUs, o.PeerMTUs) &&
+		e.Overhead == o.Overhead
 }
 
 // rank orders a link's entries by preference, the same way on every host.

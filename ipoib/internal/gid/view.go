@@ -104,8 +104,13 @@ func (v *View) Carries(key cm.Peer) bool {
 // the datagram came by, or else why the link must not take it.
 func (v *View) Accept(c *roce.Completion) (from cm.Peer, refusal drop.Reason, ok bool) {
 	src, dst := c.GRH.Addresses()
-	e := v.Entry(c.Index)
-	if heard := v.all[c.Index]; heard != nil && dst.Addr().IsMulticast() {
+	return v.Arrival(c.Index, src, dst)
+}
+
+// Arrival is Accept for a packet of any kind.
+func (v *View) Arrival(index roce.GIDIndex, src, dst roce.GID) (from cm.Peer, refusal drop.Reason, ok bool) {
+	e := v.Entry(index)
+	if heard := v.all[index]; heard != nil && dst.Addr().IsMulticast() {
 		// A group is heard by a device rather than an address.
 		e = v.toward(src.Addr(), heard.Device)
 	}

@@ -80,7 +80,7 @@ func (h *host) emit(p *path.Path, e Event) {
 
 // datagramMTU returns the largest IP packet that a datagram takes by p.
 func (h *host) datagramMTU(p *path.Path) int {
-	mtu := int(p.MTU()) - frame.HeaderLen
+	mtu := int(p.MTU()) - p.Local().Overhead - frame.HeaderLen
 	if h.mtu >= minIPMTU {
 		return min(mtu, h.mtu)
 	}

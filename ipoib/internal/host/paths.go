@@ -119,7 +119,7 @@ func (h *host) answered(now roce.Time, p *path.Path, size int) {
 	if !h.greets() {
 		size = path.AnySize // only an ipoibd tells it
 	}
-	p.Answered(now, size)
+	p.Answered(now, size+p.Local().Overhead)
 	if p == h.active {
 		h.confirmRefusal(p)
 	}

@@ -81,7 +81,7 @@ func audience(view *gid.View, paths []*path.Path, mtu roce.PathMTU) *gid.Audienc
 			}
 		}
 		if len(part.Live)+len(part.Silent) > 0 {
-			a.Parts, a.PathMTU = append(a.Parts, part), min(a.PathMTU, e.PathMTU())
+			a.Parts, a.PathMTU, a.Overhead = append(a.Parts, part), min(a.PathMTU, e.PathMTU()), e.Overhead
 		}
 	}
 	return a

@@ -1,0 +1,201 @@
+package secure
+
+import (
+	"bytes"
+	"errors"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"ipoibd/roce"
+)
+
+func TestEveryBitIsProtected(t *testing.T) {
+	a, b := newPair(t)
+	a.seal(group)
+	a.run(5 * latency)
+	for _, p := range append(slices.Clone(a.sent), *a.seal(b.gid), *a.seal(group)) {
+		to := b
+		if p.path.Src == b.gid {
+			to = a
+		}
+		for bit := range 8 * len(p.data) {
+			altered := parcel{p.path, bytes.Clone(p.data)}
+			altered.data[bit/8] ^= 1 << (bit % 8)
+			if err := to.open(&altered); err == nil || errors.Is(err, ErrTaken) || errors.Is(err, ErrReplayed) {
+				t.Fatalf("bit %d of % x: %v", bit, p.data, err)
+			}
+		}
+	}
+}
+
+func TestAPacketOpensOnceAndOnlyBetweenItsAddresses(t *testing.T) {
+	r := newRig(t, 3)
+	a, b, c := r.hosts[0], r.hosts[1], r.hosts[2]
+	a.meet(b, time.Second)
+	a.meet(c, time.Second)
+	c.meet(b, time.Second)
+	moved := func(p *parcel, from, to roce.GID) *parcel { return &parcel{roce.Path{Src: from, Dst: to}, p.data} }
+
+	p := a.seal(b.gid)
+	a.want("reflected", moved(p, b.gid, a.gid), ErrNoSession)
+	c.want("to another host", moved(p, a.gid, c.gid), ErrNoSession)
+	b.want("from another host", moved(p, c.gid, b.gid), ErrNoSession)
+	b.want("to a group", moved(p, a.gid, group), ErrNoSession)
+	b.want("as sent", p, nil)
+	b.want("again", p, ErrReplayed)
+
+	p, other := a.seal(group), group
+	other[15]++
+	b.want("a broadcast from another host", moved(p, c.gid, group), ErrNoSession)
+	b.want("a broadcast to another group", moved(p, a.gid, other), ErrForged)
+	b.want("a broadcast", p, nil)
+	c.want("the same at another host", p, nil)
+	b.want("again", p, ErrReplayed)
+
+	p = r.first(initiationType)
+	a.want("a reflected initiation", moved(p, b.gid, a.gid), ErrWrongKey)
+	c.want("an initiation for another", moved(p, a.gid, c.gid), ErrWrongKey)
+}
+
+func TestWorkersNeverShareANonce(t *testing.T) {
+	const workers, each = 4, 2000
+	a, b := newPair(t)
+	trailers := make([][]uint64, workers)
+	var running sync.WaitGroup
+	for i := range workers {
+		running.Go(func() {
+			gate := a.guard.NewGate(a)
+			for range each {
+				gate.Begin(a.now)
+				p := encode(gate, roce.Path{Src: a.gid, Dst: b.gid}, ud.Packet(0x48, nil))
+				trailers[i] = append(trailers[i], be.Uint64(p.data[len(p.data)-8:]))
+			}
+		})
+	}
+	running.Wait()
+	if n := len(slices.Compact(slices.Sorted(slices.Values(slices.Concat(trailers...))))); n != workers*each {
+		t.Errorf("%d packets have %d counters", workers*each, n)
+	}
+}
+
+func TestACounterNeverWraps(t *testing.T) {
+	a, b := newPair(t)
+	a.guard.peers.at(b.gid)[0].sending().sealer.counters[groupStream].Store(maxCounter - 1)
+	b.want("the last packet", a.seal(b.gid), nil)
+	if a.seal(b.gid) != nil {
+		t.Error("a packet was sealed beyond the last counter")
+	}
+}
+
+func TestNothingIsAllocatedForAPacket(t *testing.T) {
+	a, b := newPair(t)
+	batch, payload := roce.NewBatch(1<<16, 8), make([]byte, 1000)
+	batch.SetCipher(a.gate)
+	junk := *a.first(initiationType)
+	junk.data[len(junk.data)-1]++
+	var r roce.Reader
+	var p roce.Packet
+	r.SetCipher(b.gate)
+	allocations := testing.AllocsPerRun(100, func() {
+		batch.Reset()
+		batch.Add(&roce.Path{Src: a.gid, Dst: b.gid}, &roce.Packet{Payload: payload})
+		batch.Add(&roce.Path{Src: a.gid, Dst: group}, &roce.Packet{Opcode: roce.OpUDSendOnly, DestQPN: roce.MulticastQPN, Payload: payload})
+		for i := range 2 {
+			if r.Reset(&batch.Trains()[i]); r.Next(&p) != nil || !p.Sealed {
+				t.Fatal("a packet did not open")
+			}
+		}
+		if _, err := b.gate.Open(junk.path, junk.data, len(envelope)); !errors.Is(err, ErrWrongKey) {
+			t.Fatal(err)
+		}
+	})
+	if allocations != 0 {
+		t.Errorf("%v allocations", allocations)
+	}
+}
+
+func TestUnderPreferClearTextEndsWithTheFirstSession(t *testing.T) {
+	r := newRig(t, 2)
+	a, b := r.hosts[0], r.hosts[1]
+	for _, h := range r.hosts {
+		h.policy.Prefer = true
+		h.restart(0)
+	}
+	early := a.seal(b.gid)
+	b.want("before a session", early, nil)
+	r.run(5 * latency)
+	if p := a.seal(b.gid); p.data[sealedByte]&sealedBit == 0 || b.open(p) != nil {
+		t.Fatal("the packet is not sealed, or does not open")
+	}
+	b.want("still under way", early, nil)
+	for range 10 {
+		r.run(clearGrace)
+		b.want("forged, while the peer answers", early, ErrClearText)
+	}
+	if b.seal(a.gid).data[sealedByte]&sealedBit == 0 {
+		t.Error("forged clear text has ended the session")
+	}
+	b.want("the clear copy of a broadcast", encode(nil, roce.Path{Src: a.gid, Dst: group}, ud.Packet(roce.MulticastQPN, nil)), ErrCopy)
+}
+
+// FuzzOpen sends what a stranger could. With asMember it then signs or seals
+// that as a member would, which reaches the parsers behind the MAC.
+func FuzzOpen(f *testing.F) {
+	a, b := newPair(f)
+	a.seal(group)
+	a.run(latency)
+	for _, p := range append(a.sent, *a.seal(b.gid), *a.seal(group)) {
+		f.Add(p.data, p.path.Dst == group, true)
+		f.Add(append(p.data, 0, 0, 0, 0), p.path.Dst == group, false)
+	}
+	f.Fuzz(func(t *testing.T, data []byte, toGroup, asMember bool) {
+		if len(data) < len(envelope) {
+			return
+		}
+		a, b := newPair(t)
+		p := parcel{roce.Path{Src: a.gid, Dst: b.gid}, bytes.Clone(data)}
+		if toGroup {
+			p.path.Dst = group
+		}
+		m := messageIn(p.data)
+		switch {
+		case !asMember || m == nil:
+			a.restart(0) // the corpus has true packets of its first run
+			a.meet(b, time.Second)
+			if err := b.open(&p); err == nil {
+				t.Fatal("it was let in")
+			}
+		case m.kind() == helloType:
+			a.guard.peers.at(b.gid)[0].sending().sealer.seal(new(nonce), helloStream, m[bodyStart:helloEnd], m[:bodyStart])
+			_ = b.open(&p)
+		default:
+			m.signed(keyA, leaving(&p.path))
+			_ = b.open(&p)
+		}
+		a.run(time.Second)
+		a.meet(b, 0)
+	})
+}
+
+func BenchmarkSealAndOpen(b *testing.B) {
+	from, to := newPair(b)
+	batch, payload := roce.NewBatch(1<<17, 8), make([]byte, 1000)
+	batch.SetCipher(from.gate)
+	var r roce.Reader
+	var p roce.Packet
+	r.SetCipher(to.gate)
+	b.SetBytes(60 * 1000)
+	for b.Loop() {
+		batch.Reset()
+		for range 60 {
+			batch.Add(&roce.Path{Src: from.gid, Dst: to.gid}, &roce.Packet{Payload: payload})
+		}
+		for r.Reset(&batch.Trains()[0]); r.More(); {
+			if err := r.Next(&p); err != nil {
+				b.Fatal(err)
+			}
+		}
+	}
+}

@@ -1,0 +1,210 @@
+package secure
+
+import (
+	"io"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"ipoibd/internal/limit"
+	"ipoibd/internal/timer"
+	"ipoibd/roce"
+)
+
+const (
+	// Other hosts can fill only half of the table.
+	maxPeers = 32768
+	// peersPerAdvance keeps the owner's other work from waiting for many handshakes.
+	peersPerAdvance = 16
+	// handshakeRest is the pause when handshakes come faster than their rate.
+	handshakeRest = 10 * time.Millisecond
+)
+
+// handshakeRate is about half of a core.
+var handshakeRate = limit.Rate{PerSecond: 2000, Burst: 500}
+
+// Policy is what the operator decides.
+type Policy struct {
+	// Keys has at least one. The first is used, and all are accepted.
+	Keys []Key
+	// Prefer allows clear text with hosts that have no session.
+	Prefer bool
+}
+
+// World is what a guard would otherwise ask the operating system.
+type World struct {
+	// Random gives secrets, and never fails. Only a simulation may use other than crypto/rand.
+	Random io.Reader
+	// Origin is the wall clock's reading at the zero of [roce.Time].
+	Origin time.Time
+	// KeyLog, if set, gets a line for each ephemeral key: its public and its private half, in hex.
+	KeyLog io.Writer
+}
+
+// EventKind says what an [Event] is.
+type EventKind uint8
+
+const (
+	// Send wants Payload sent as a datagram of [QP].
+	Send EventKind = iota
+	// Opened says that packets get through from now on. Earlier ones may have been lost.
+	Opened
+	// Changed says that the pair has a new State.
+	Changed
+	// Abandoned says that an initiation has come to nothing, as a replayed one does.
+	Abandoned
+)
+
+// Event is something that the guard's owner must act on.
+type Event struct {
+	Kind    EventKind
+	Pair    Pair
+	Payload []byte
+	// Answering says that the host that Payload is for has been heard of late.
+	Answering  bool
+	State, Was State
+}
+
+// Guard keeps one device's keys. Any goroutine may use it.
+type Guard struct {
+	policy atomic.Pointer[Policy]
+	peers  table
+	own    ownSecrets
+
+	mu         sync.Mutex
+	world      World
+	self       mark // with the last stamp given
+	timers     timer.Heap[*peer]
+	handshakes limit.Bucket
+	restUntil  roce.Time
+}
+
+// NewGuard returns a guard with no sessions.
+func NewGuard(now roce.Time, w World, p Policy) *Guard {
+	g := &Guard{world: w, peers: table{byRemote: map[roce.GID][]*peer{}}}
+	var b [instanceLen]byte
+	must(io.ReadFull(w.Random, b[:]))
+	g.self.instance = instance(be.Uint64(b[:]))
+	g.policy.Store(&p)
+	g.own.start(now, w.Random)
+	return g
+}
+
+// Policy returns the policy in force.
+func (g *Guard) Policy() Policy { return *g.policy.Load() }
+
+// SetPolicy renews the sessions that a change of keys concerns.
+func (g *Guard) SetPolicy(now roce.Time, next Policy) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	old := g.policy.Swap(&next)
+	if slices.EqualFunc(old.Keys, next.Keys, Key.Equal) && old.Prefer == next.Prefer {
+		return
+	}
+	if slices.ContainsFunc(old.Keys, g.lacks) {
+		g.own.replace(now, g.world.Random, urgentLead)
+	}
+	for _, p := range g.peers.all() {
+		if p.attempt != nil && !p.attempt.key.Equal(next.Keys[0]) {
+			p.attempt = nil
+		}
+		p.drop(func(s *session) bool { return g.lacks(s.key) && !s.confirmed.Load() })
+		for _, s := range p.sessions {
+			if g.lacks(s.key) && !s.revoked {
+				s.revoke(now)
+				p.renew = true
+			}
+		}
+		// Moving to a new first key at leisure leaves nothing to hurry when the old one goes.
+		if s := p.sending(); s != nil && !old.Keys[0].Equal(next.Keys[0]) && !s.key.Equal(next.Keys[0]) {
+			p.renew = true
+		}
+		p.initiating = backoff{}
+		g.timers.Set(&p.timer, now)
+	}
+}
+
+func (g *Guard) lacks(k Key) bool { return !slices.ContainsFunc(g.policy.Load().Keys, k.Equal) }
+
+// State says how a pair stands.
+func (g *Guard) State(now roce.Time, pair Pair) State {
+	if p := g.peers.find(pair); p != nil {
+		return p.state(now)
+	}
+	return Silent
+}
+
+// Seals reports whether a packet for this path is sealed, or else dropped.
+func (g *Guard) Seals(path roce.Path) bool {
+	if !g.policy.Load().Prefer {
+		return true
+	}
+	p := g.peers.find(leaving(&path))
+	return p != nil && p.sending() != nil
+}
+
+// Deadline returns when Advance is next due.
+func (g *Guard) Deadline() roce.Time {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.deadline()
+}
+
+func (g *Guard) deadline() roce.Time {
+	return min(max(g.timers.Deadline(), g.restUntil), g.own.deadline())
+}
+
+// Advance does some of what is due, and appends what comes of it to events.
+func (g *Guard) Advance(now roce.Time, events []Event) []Event {
+	for range peersPerAdvance {
+		t := turn{Guard: g, now: now, events: events}
+		if !t.take() {
+			break
+		}
+		events = t.events
+	}
+	return events
+}
+
+// peerFor returns nil if the pair is new and the table has that many already.
+func (g *Guard) peerFor(now roce.Time, pair Pair, most int) *peer {
+	p := g.peers.find(pair)
+	if p == nil && g.peers.len < most {
+		p = newPeer(pair)
+		g.peers.add(p)
+	}
+	if p != nil {
+		p.active = now
+	}
+	return p
+}
+
+func (g *Guard) remove(p *peer) {
+	p.removed, p.sessions = true, nil
+	p.publish()
+	g.peers.remove(p)
+	g.timers.Set(&p.timer, roce.Never)
+}
+
+// bury ends the sessions, on all pairs, with a run of a host that has restarted.
+func (g *Guard) bury(now roce.Time, ended instance) {
+	for _, p := range g.peers.all() {
+		if slices.ContainsFunc(p.sessions, func(s *session) bool { return s.peer.instance == ended }) {
+			p.drop(func(s *session) bool { return s.peer.instance == ended })
+			g.schedule(now, p)
+		}
+	}
+}
+
+// schedule follows any change to p.
+func (g *Guard) schedule(now roce.Time, p *peer) {
+	if !p.removed {
+		g.timers.Set(&p.timer, max(planFor(g, now, p).first(), now))
+	}
+}
+
+func (g *Guard) nextMark(now roce.Time) mark {
+	g.self.stamp = max(g.self.stamp+1, stamp(max(g.world.Origin.UnixNano()+int64(now), 0)))
+	return g.self
+}

@@ -1,0 +1,100 @@
+package secure
+
+import (
+	"bytes"
+	"crypto/hkdf"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+const (
+	secretLen = 32
+	// maxKeys bounds what a junk key message costs: one MAC for each.
+	maxKeys = 8
+)
+
+type secret [secretLen]byte
+
+func (s *secret) expand(label string) secret {
+	return secret(must(hkdf.Expand(sha256.New, s[:], protocol+" "+label, secretLen)))
+}
+
+// must is for library calls that fail only if a length in this package is wrong.
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// Key is a cluster key. It is behind a function, which nothing that prints or
+// encodes values can look into.
+type Key struct{ derived func() subkeys }
+
+type subkeys struct{ psk, mac secret }
+
+func keyOf(s secret) Key {
+	k := subkeys{psk: s.expand("psk"), mac: s.expand("mac")}
+	return Key{func() subkeys { return k }}
+}
+
+// Equal reports whether k and other are the same key.
+func (k Key) Equal(other Key) bool { return k.derived() == other.derived() }
+
+// GenerateKey returns a new cluster key, as a line of a key file without its end.
+func GenerateKey() string {
+	var s secret
+	rand.Read(s[:])
+	return base64.StdEncoding.EncodeToString(s[:])
+}
+
+// ParseKeys reads a key file: keys one a line, blank lines, and comments from a
+// #. An error quotes nothing of the file.
+func ParseKeys(file []byte) ([]Key, error) {
+	if bytes.HasPrefix(file, []byte("\xff\xfe")) || bytes.HasPrefix(file, []byte("\xfe\xff")) {
+		return nil, errors.New("is in UTF-16; save it as UTF-8")
+	}
+	text := strings.NewReplacer("\ufeff", "", "\r\n", "\n", "\r", "\n").Replace(string(file))
+	var keys []Key
+	for n, line := range strings.Split(text, "\n") {
+		line, _, _ = strings.Cut(line, "#")
+		words := strings.Fields(line)
+		if len(words) == 0 {
+			continue
+		}
+		if len(words) > 1 {
+			return nil, fmt.Errorf("line %d has more than one word; give each key a line of its own, and start a comment with #", n+1)
+		}
+		key, err := parseKey(words[0])
+		if err != nil {
+			return nil, fmt.Errorf("line %d %w; make a key with ipoibd genkey", n+1, err)
+		}
+		if !slices.ContainsFunc(keys, key.Equal) {
+			keys = append(keys, key)
+		}
+		if len(keys) > maxKeys {
+			return nil, fmt.Errorf("has more than %d keys; remove those that no host uses", maxKeys)
+		}
+	}
+	if len(keys) == 0 {
+		return nil, errors.New("has no key; make one with ipoibd genkey")
+	}
+	return keys, nil
+}
+
+// parseKey does without the final =, which a double click does not select.
+func parseKey(word string) (Key, error) {
+	b, err := base64.RawStdEncoding.DecodeString(strings.TrimSuffix(word, "="))
+	if err != nil {
+		return Key{}, errors.New("is not base64")
+	}
+	if len(b) != secretLen {
+		return Key{}, fmt.Errorf("decodes to %d bytes, not %d", len(b), secretLen)
+	}
+	return keyOf(secret(b)), nil
+}

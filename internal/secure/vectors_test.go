@@ -1,0 +1,74 @@
+package secure
+
+import (
+	"bytes"
+	"encoding/hex"
+	"encoding/json"
+	"flag"
+	"os"
+	"strings"
+	"testing"
+
+	"ipoibd/roce"
+)
+
+var update = flag.Bool("update", false, "rewrite the test vectors, which changes the protocol")
+
+type vector struct {
+	Name        string `json:"name"`
+	Source      string `json:"source"`
+	Destination string `json:"destination"`
+	Packet      string `json:"packet_without_icrc"`
+	Payload     string `json:"clear_payload,omitempty"`
+}
+
+func TestVectors(t *testing.T) {
+	r := newRig(t, 2)
+	a, b := r.hosts[0], r.hosts[1]
+	var keyLog strings.Builder
+	a.guard.world.KeyLog, b.guard.world.KeyLog = &keyLog, &keyLog
+	a.seal(b.gid)
+	r.run(5 * latency)
+	a.seal(group)
+	r.run(latency)
+
+	var packets []vector
+	add := func(name string, p *parcel, payload []byte) {
+		packets = append(packets, vector{name, p.path.Src.String(), p.path.Dst.String(), hex.EncodeToString(p.data), hex.EncodeToString(payload)})
+	}
+	for _, p := range r.sent {
+		add([]string{initiationType: "initiation", "response", "beacon", "hello"}[messageIn(p.data).kind()], &p, nil)
+	}
+	text := []byte("thirteen long")
+	for _, v := range []struct {
+		name   string
+		from   *host
+		to     roce.GID
+		packet roce.Packet
+	}{
+		{"SEND Only", a, b.gid, roce.Packet{Opcode: roce.OpSendOnly, PKey: roce.DefaultPKey, DestQPN: 0x40013, PSN: 7, Payload: text}},
+		{"its resend", a, b.gid, roce.Packet{Opcode: roce.OpSendOnly, PKey: roce.DefaultPKey, DestQPN: 0x40013, PSN: 7, AckReq: true, Payload: text}},
+		{"ACK", b, a.gid, roce.Packet{Opcode: roce.OpAcknowledge, PKey: roce.DefaultPKey, DestQPN: 0x40020, PSN: 7, Syndrome: roce.ACK, MSN: 1}},
+		{"CNP", b, a.gid, roce.Packet{Opcode: roce.OpCNP, BECN: true, PKey: roce.DefaultPKey, DestQPN: 0x40020}},
+		{"datagram", b, a.gid, ud.Packet(0x48, text)},
+		{"datagram to QP1", a, b.gid, QP.Packet(roce.QP1, text)},
+		{"datagram to a group", a, group, ud.Packet(roce.MulticastQPN, text)},
+	} {
+		add(v.name, encode(v.from.gate, roce.Path{Src: v.from.gid, Dst: v.to}, v.packet), v.packet.Payload)
+	}
+
+	got := must(json.MarshalIndent(struct {
+		Key     string   `json:"cluster_key"`
+		KeyLog  string   `json:"key_log"`
+		Packets []vector `json:"packets"`
+	}{textA, keyLog.String(), packets}, "", "  "))
+	const path = "testdata/vectors.json"
+	if *update {
+		if err := os.WriteFile(path, append(got, '\n'), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if want, err := os.ReadFile(path); err != nil || !bytes.Equal(got, bytes.TrimSpace(want)) {
+		t.Errorf("the wire format differs from %s (%v):\n%s", path, err, got)
+	}
+}
