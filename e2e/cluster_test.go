@@ -64,6 +64,23 @@ func TestHostsThatDieCostALiveOneNothing(t *testing.T) {
 	pingBeside(t, load, a, b, 3*time.Second)
 }
 
+// Datagrams have no window, and until a host has been silent for a while they
+// leave by the same socket as those for the living.
+func TestDatagramsForHostsThatHaveJustDiedCostALiveOneNothing(t *testing.T) {
+	c := lab.NewCluster(t, 22)
+	a, b, doomed := c.Hosts[0], c.Hosts[1], c.Hosts[2:]
+	lab.StartDaemons(lab.Binary(t), c.Hosts[1:], []netip.Addr{a.IPv4}, "--mode", "datagram")
+	lab.StartDaemons(lab.Binary(t), c.Hosts[:1], c.Listed(0), "--mode", "datagram")
+	for _, h := range c.Hosts[1:] {
+		reach(t, a, h.Overlay4, patience)
+	}
+	c.Unplug(doomed...)
+	for _, h := range doomed[:6] {
+		a.Flood(netip.PrefixFrom(h.Overlay4, 32), 900, 200)
+	}
+	pingBeside(t, a.Broadcast(50), a, b, 4*time.Second)
+}
+
 func TestSweepDelaysNeitherOldPeersNorNew(t *testing.T) {
 	c := lab.NewCluster(t, 30)
 	a, b, newcomer := c.Hosts[0], c.Hosts[1], c.Hosts[29]

@@ -21,7 +21,8 @@ type Backlog struct {
 	limit  int // bytes for one socket
 	onFull func(Source, bool)
 	// Past its length, full keeps the memory of sockets that were full before.
-	full []waiting
+	full      []waiting
+	stretched stretches
 }
 
 // waiting is what one socket has yet to take.
@@ -29,6 +30,7 @@ type waiting struct {
 	source Source
 	fd     int
 	retry  roce.Time
+	gauge  gauge
 	trains []roce.Train
 	sent   int
 	data   []byte
@@ -53,7 +55,7 @@ func (b *Backlog) Fd(n int) int { return b.full[n].fd }
 func (b *Backlog) Retry() roce.Time {
 	next := roce.Never
 	for i := range b.full {
-		next = min(next, b.full[i].retry)
+		next = min(next, b.full[i].retry, b.full[i].gauge.next)
 	}
 	return next
 }
@@ -61,6 +63,7 @@ func (b *Backlog) Retry() roce.Time {
 // Send sends what has waited, and then the batch, which it leaves empty. Each
 // socket's trains keep their order. The result is never Blocked.
 func (b *Backlog) Send(now roce.Time, batch *roce.Batch, table Table) (r Result) {
+	b.stretched.expire(now, table)
 	for i := len(b.full) - 1; i >= 0; i-- {
 		if w, last := &b.full[i], len(b.full)-1; b.resume(now, w, table, &r) {
 			b.onFull(w.source, false)
@@ -74,7 +77,9 @@ func (b *Backlog) Send(now roce.Time, batch *roce.Batch, table Table) (r Result)
 			w.add(first, &r)
 			batch.Discard(1)
 		} else if b.sender.stepBatch(now, batch, table, &r); r.Blocked {
-			b.open(sourceOf(first)).block(&r)
+			w := b.open(sourceOf(first))
+			w.block(&r)
+			w.gauge.stuck(now, w.fd)
 		}
 	}
 	return r
@@ -82,13 +87,16 @@ func (b *Backlog) Send(now roce.Time, batch *roce.Batch, table Table) (r Result)
 
 // resume reports whether w's socket has now dealt with all its trains.
 func (b *Backlog) resume(now roce.Time, w *waiting, table Table, r *Result) bool {
+	if w.sent < len(w.trains) && w.gauge.stuck(now, w.fd) {
+		b.stretched.add(now, &w.trains[w.sent], w.fd, w.gauge.queued)
+	}
 	for w.sent < len(w.trains) {
 		done := b.sender.step(now, w.trains[w.sent:], table, r)
 		if r.Blocked {
 			w.block(r)
 			return false
 		}
-		w.sent += done
+		w.sent, w.gauge.queued = w.sent+done, 0 // it moves, even if it is filled as fast
 	}
 	return true
 }

@@ -35,7 +35,7 @@ func TestAFullSocketHoldsUpOnlyItsOwnTrains(t *testing.T) {
 	if r := backlog.Send(0, batch, Table{from}); r != (Result{}) || backlog.Len() != 1 || len(batch.Trains()) != 0 {
 		t.Fatalf("sending gave %+v and %d full sockets, want one, and the train behind it sent", r, backlog.Len())
 	}
-	if backlog.Retry() != roce.Time(maxStall) {
+	if backlog.Retry() != roce.Time(stuckAfter) {
 		t.Errorf("the retry is at %v", backlog.Retry())
 	}
 	for range packets {
@@ -47,5 +47,29 @@ func TestAFullSocketHoldsUpOnlyItsOwnTrains(t *testing.T) {
 	expectInOrder(t, to.Sockets(0)[0], packets)
 	if !slices.Equal(changes, []bool{true, false}) {
 		t.Errorf("the socket was said to be full: %v, want once, and then not", changes)
+	}
+}
+
+func TestRoomForPacketsThatWaitForARPIsLentAndTakenBack(t *testing.T) {
+	const small = 32 << 10
+	a, b := lab.Pair(t, lab.Link{})
+	from, to := open(t, a, a.IPv4, Options{Extra: []int{small}}), open(t, b, b.IPv4, Options{})
+	live, dead, batch, backlog := pathTo(from, b.IPv4), pathTo(from, b.IPv4.Next()), newBatch(), NewBacklog(8, 1<<20, nil)
+	live.SrcPort, dead.SrcPort = from.Ports()[1], from.Ports()[1]
+	fill(t, batch, dead, 16, 0, 150, segment)
+	fill(t, batch, live, 16, 0, 10, segment)
+
+	var now roce.Time
+	for backlog.Send(now, batch, Table{from}); backlog.Len() > 0; backlog.Send(now, batch, Table{from}) {
+		now = backlog.Retry()
+	}
+	if now == 0 || now.Sub(0) > 4*stuckAfter {
+		t.Errorf("the live host's packets waited for %v", now.Sub(0))
+	}
+	expectInOrder(t, to.Sockets(0)[0], 10)
+
+	backlog.Send(now.Add(stretchedFor), batch, Table{from})
+	if size, _ := unix.GetsockoptInt(Table{from}.outlet(&live).fd, unix.SOL_SOCKET, unix.SO_SNDBUF); size != 2*small {
+		t.Errorf("the socket keeps %d bytes", size)
 	}
 }
