@@ -151,7 +151,7 @@ func descriptors(t *testing.T) map[int]string {
 // never come. So that few are shed, they are ECN-capable and never far ahead of
 // the receiver.
 func flow(out, in *net.UDPConn, packets int, missing *atomic.Uint64) error {
-	const ahead = 8
+	const ahead = 4 // so that all flows together stay within what an untried connection may queue
 	if err := ipv4.NewConn(out).SetTOS(int(roce.ECT0)); err != nil {
 		return err
 	}
