@@ -229,10 +229,11 @@ func TestVXLANInsideTheTunnel(t *testing.T) {
 	for name, c := range map[string]struct {
 		outer   func(*lab.Host) netip.Addr
 		options string
+		joined  bool
 	}{
-		"IPv4":                  {func(h *lab.Host) netip.Addr { return h.Overlay4 }, "udpcsum"},
-		"IPv4 without checksum": {func(h *lab.Host) netip.Addr { return h.Overlay4 }, "noudpcsum"},
-		"IPv6":                  {func(h *lab.Host) netip.Addr { return h.Overlay6 }, ""},
+		"IPv4":                  {func(h *lab.Host) netip.Addr { return h.Overlay4 }, "udpcsum", true},
+		"IPv4 without checksum": {func(h *lab.Host) netip.Addr { return h.Overlay4 }, "noudpcsum", false},
+		"IPv6":                  {func(h *lab.Host) netip.Addr { return h.Overlay6 }, "", true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -251,6 +252,9 @@ func TestVXLANInsideTheTunnel(t *testing.T) {
 			routeThrough(t, onA, onB, lab.Link{NoOffloads: true}).carry()
 			if inside.Packets() == 0 {
 				t.Error("no VXLAN packet crossed")
+			}
+			if n, segments := messagesSent(onA), uint64(4<<20/1500); (n < segments) != c.joined {
+				t.Errorf("%d messages carried some %d segments", n, segments)
 			}
 		})
 	}

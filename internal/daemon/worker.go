@@ -131,29 +131,18 @@ func (w *worker) readTUN(now roce.Time) {
 		if !w.loop.Ready(q.watch) {
 			continue
 		}
-		for packets, bytes := 0, 0; packets < readPackets && bytes < readBytes; packets++ {
-			packet, work, err := q.Read(w.core.Buffer())
-			if err != nil {
-				w.readFailed(link, err)
-				break
-			}
-			bytes += len(packet)
+		err := q.ReadBatch(readPackets, readBytes, w.core.Buffer, func(packet []byte, work offload.Work) {
 			if w.sockets.sent(packet, w.plane.port) {
 				w.core.CountDrop(link, ipoib.DropUnderlayRoute, 1)
-				continue
+			} else {
+				w.core.SendOffloaded(now, link, packet, ipoib.Offload(work))
 			}
-			w.core.SendOffloaded(now, link, packet, ipoib.Offload(work))
+		})
+		if errors.Is(err, tun.ErrDeleted) {
+			w.loop.Forget(q.watch) // or it would poll ready until the supervisor notices
+		} else if err != nil {
+			w.core.CountDrop(link, ipoib.DropBadPacket, 1)
 		}
-	}
-}
-
-func (w *worker) readFailed(link int, err error) {
-	switch {
-	case errors.Is(err, tun.ErrEmpty):
-	case errors.Is(err, tun.ErrDeleted):
-		w.loop.Forget(w.queues[link].watch) // or it would poll ready until the supervisor notices
-	default:
-		w.core.CountDrop(link, ipoib.DropBadPacket, 1)
 	}
 }
 

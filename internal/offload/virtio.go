@@ -35,11 +35,14 @@ const linearLen = 128
 func (v *Virtio) get(at int) int    { return int(binary.NativeEndian.Uint16(v[at:])) }
 func (v *Virtio) set(at, value int) { binary.NativeEndian.PutUint16(v[at:], uint16(value)) }
 
+// Partial reports whether the kernel has left some checksum unfinished.
+func (v *Virtio) Partial() bool { return v[virtioFlags]&needsChecksum != 0 }
+
 // Work returns what is left to do to packet b, which the kernel sent with v.
 // A checksum that no Work can name, such as one inside a VXLAN packet, it
 // finishes in place.
 func (v *Virtio) Work(b []byte) (Work, error) {
-	partial, single := v[virtioFlags]&needsChecksum != 0, v[virtioKind] == kindSingle
+	partial, single := v.Partial(), v[virtioKind] == kindSingle
 	if single && !partial {
 		return None, nil
 	}

@@ -1,6 +1,7 @@
 package tunio
 
 import (
+	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -15,9 +16,10 @@ const maxPacket = 40 + 0xffff
 // A Queue is a queue of a TUN that has offloads. It is not safe for concurrent
 // use. Its methods neither block nor allocate.
 type Queue struct {
-	tun   *tun.Queue
-	run   offload.Coalescer
-	spare [maxPacket]byte
+	tun       *tun.Queue
+	run       offload.Coalescer // on its way to the kernel
+	tunnelled offload.Coalescer // on its way from it
+	spare     [maxPacket]byte
 }
 
 // Offloads says what a kernel takes besides TCP super-packets, which all do.
@@ -41,26 +43,58 @@ func cutsUDPForTunnels(release string) bool {
 
 // NewQueue takes over q.
 func NewQueue(q *tun.Queue, o Offloads) *Queue {
-	return &Queue{tun: q, run: offload.Coalescer{UDP: o.UDP}}
+	return &Queue{tun: q, run: offload.Coalescer{UDP: o.UDP}, tunnelled: offload.Coalescer{UDP: true}}
 }
 
 // Fd is [tun.Queue.Fd].
 func (q *Queue) Fd() int { return q.tun.Fd() }
 
-// Read returns the next packet that the kernel is sending, at the start of p. One
-// that is longer than p is elsewhere, and valid until the next call of a method.
-// The errors are those of [tun.Queue.Read], and [offload.ErrMismatch].
-func (q *Queue) Read(p []byte) ([]byte, offload.Work, error) {
-	header, n, err := q.tun.ReadVirtio(p, q.spare[min(len(p), maxPacket):])
-	if err != nil {
-		return nil, offload.None, err
+// ReadBatch hands take what the kernel is sending, until there is no more or it has
+// read so many packets or bytes. A packet is valid during that call, and is most often
+// at the start of what buffer last returned. An error stands for one lost packet,
+// unless it is [tun.ErrDeleted].
+//
+// The kernel cuts the super-packets of a tunnel inside ours, such as VXLAN. Their
+// pieces are UDP segments of one flow, so they are joined again as such.
+func (q *Queue) ReadBatch(packets, bytes int, buffer func() []byte, take func([]byte, offload.Work)) error {
+	run := &q.tunnelled
+	flush := func() {
+		if run.Len() > 0 {
+			take(run.Finish())
+		}
 	}
+	defer flush()
+	for ; packets > 0 && bytes > 0; packets-- {
+		p, header, err := q.read(buffer())
+		if errors.Is(err, tun.ErrEmpty) {
+			break
+		} else if err != nil {
+			return err
+		}
+		work, err := header.Work(p)
+		if err != nil {
+			return err
+		}
+		bytes -= len(p)
+		inner := header.Partial() && work == offload.None // the checksum was not the packet's own
+		if inner && run.Len() > 0 && run.Add(p, work) {
+			continue
+		}
+		if flush(); !inner || !run.Add(p, work) {
+			take(p, work)
+		}
+	}
+	return nil
+}
+
+// read returns a packet at the start of p or, if it is longer than that, elsewhere.
+func (q *Queue) read(p []byte) ([]byte, offload.Virtio, error) {
+	header, n, err := q.tun.ReadVirtio(p, q.spare[min(len(p), maxPacket):])
 	if n > len(p) {
 		copy(q.spare[:], p)
 		p = q.spare[:]
 	}
-	work, err := (*offload.Virtio)(&header).Work(p[:n])
-	return p[:n], work, err
+	return p[:n], header, err
 }
 
 // Write hands the kernel a packet, or keeps a copy until [Queue.Flush] in the

@@ -3,7 +3,6 @@ package tunio
 import (
 	"bytes"
 	"encoding/binary"
-	"errors"
 	"math/rand/v2"
 	"net"
 	"net/netip"
@@ -70,9 +69,14 @@ func (a end) super(t *testing.T, b end, data []byte, segment, buffer int) (packe
 	must(t, raw.Control(func(fd uintptr) { must(t, unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_SEGMENT, segment)) }))
 	_, err = a.socket.WriteTo(data, b.socket.LocalAddr())
 	must(t, err)
-	lab.Eventually(t, patience, func() (err error) {
-		packet, work, err = a.Read(make([]byte, buffer))
-		return err
+	lab.Eventually(t, patience, func() error {
+		must(t, a.ReadBatch(1, 1, func() []byte { return make([]byte, buffer) }, func(p []byte, w offload.Work) {
+			packet, work = bytes.Clone(p), w
+		}))
+		if packet == nil {
+			return tun.ErrEmpty
+		}
+		return nil
 	})
 	if int(work) != segment {
 		t.Fatalf("work %d on %d bytes, want %d", work, len(packet), segment)
@@ -168,9 +172,7 @@ func TestNoAllocations(t *testing.T) {
 		b.Write(packet, offload.Checksum)
 		b.Write(packet, work)
 		b.Flush()
-		if _, _, err := b.Read(buffer); !errors.Is(err, tun.ErrEmpty) {
-			read++
-		}
+		_ = b.ReadBatch(1, 1, func() []byte { return buffer }, func([]byte, offload.Work) { read++ })
 	})
 	if allocations != 0 || read == 0 {
 		t.Errorf("%v allocations a turn, with %d packets read; want none, and some", allocations, read)
