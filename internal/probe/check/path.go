@@ -24,13 +24,14 @@ func checkPathMTU(s *Script) (string, error) {
 		}
 		full := min(c.FullPayload(), c.MTU()+frame.HeaderLen)
 		carried := longestCarried(s, c, full)
-		if carried < full {
+		switch {
+		case carried < full:
 			fault = cmp.Or(fault, fmt.Sprintf("no payload over %d bytes, in an IP packet of %d, reach the peer", carried, onWire(s, carried)))
-		} else if _, err := s.ping(c, full-frame.HeaderLen); err != nil {
+		case !comesBack(s, c, full, first):
 			fault = cmp.Or(fault, fmt.Sprintf("payloads of %d bytes reach the peer, but not come back", full))
-		} else if fault != "" {
+		case fault != "":
 			return "", failed(expected, "%s; path MTU %d works: give every hop and both hosts the same link MTU", fault, c.PathMTU())
-		} else {
+		default:
 			return describePath(s, full, s.arrivalsSince(first).LongestPacket), nil
 		}
 
@@ -41,6 +42,13 @@ func checkPathMTU(s *Script) (string, error) {
 			s.pathMTU /= 2
 		}
 	}
+}
+
+// comesBack reports whether a full packet is echoed. It does not count if the
+// peer had to give up on c, and reconnect with a smaller path MTU.
+func comesBack(s *Script, c *conn.Conn, full, first int) bool {
+	_, err := s.ping(c, full-frame.HeaderLen)
+	return err == nil && (c.State() != conn.Closed || s.arrivalsSince(first).LongestPacket >= full)
 }
 
 func describePath(s *Script, out, back int) string {
