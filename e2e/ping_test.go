@@ -43,6 +43,8 @@ func TestPingReadsLikePing(t *testing.T) {
 			t.Errorf("%d requests came with DSCP 26, want 3", n)
 		}
 	}
+	b.Filter(lab.RoCE, "ip dscp set 8")
+	wantEnd(t, startTool(t, a, "ping -c 1 --dscp 26 192.0.2.2"), 0, `ms \(the request arrived with DSCP 8\)`)
 }
 
 func TestPingTellsSilencesApart(t *testing.T) {

@@ -87,6 +87,46 @@ func TestProbePassesADaemon(t *testing.T) {
 	}
 }
 
+func TestStrictProbeFailsOnABadPath(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		name, rule  string
+		back        bool
+		dscp, check string
+		seen        string
+	}{
+		{name: "sound", rule: "accept", dscp: "10"}, // the peer's class need not be the probe's
+		{"DSCP out", "ip dscp set 0", false, "26", "dscp-ecn", "the way out rewrites DSCP 26 to 0"},
+		{"the peer's DSCP out", "ip dscp set 0", false, "0", "dscp-ecn", "the way out rewrites DSCP 26 to 0"},
+		{"DSCP back", "ip dscp 26 ip dscp set 8", true, "0", "dscp-ecn", "the way back rewrites DSCP 26 to 8"},
+		{"ECN out", "ip ecn set not-ect", false, "26", "dscp-ecn", "the way out clears ECN"},
+		{"ECN back", "ip ecn set not-ect", true, "26", "dscp-ecn", "the way back clears ECN"},
+		{"loss", "meta length > 1000 " + lab.Every(200) + " drop", false, "26", "loss", "on the way out, 0 on the way back"},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
+			a, b := lab.Pair(t, lab.Link{NoOffloads: true})
+			b.Daemon(append(b.Flags(a.IPv4), "--dscp", "26")...)
+			match, statement := lab.RoCE, c.rule
+			if before, lossy := strings.CutSuffix(c.rule, " drop"); lossy {
+				match, statement = match+" "+before, "drop"
+			}
+			map[bool]*lab.Host{false: b, true: a}[c.back].Filter(match, statement)
+			flags := probeFlags(a, b, "--strict", "--mtu", "4400", "--dscp", c.dscp)
+			if c.check == "" {
+				wantProbeFaults(t, probeReport(t, a, flags, 0, probeLimit))
+				return
+			}
+			report := probeReport(t, a, flags, 1, probeLimit)
+			if !slices.ContainsFunc(report.Checks, func(r probe.Result) bool {
+				return r.Name == c.check && r.Verdict == probe.Fail && strings.Contains(r.Seen, c.seen)
+			}) {
+				t.Errorf("want %s to fail with %q, got %v", c.check, c.seen, report.Checks)
+			}
+		})
+	}
+}
+
 func TestProbeNeedsNoRootAndWritesItsFiles(t *testing.T) {
 	t.Parallel()
 	const nobody = 65534

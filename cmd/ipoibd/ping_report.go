@@ -62,7 +62,11 @@ func (r *pingReport) line(e ping.Echo) string {
 		which += fmt.Sprintf(" sport=%d", e.SourcePort)
 	}
 	if e.Outcome == ping.Answered {
-		return fmt.Sprintf("answer from %v: %s ttl=%d dscp=%d time=%.3f ms", to, which, e.HopLimit, e.Class.DSCP(), milliseconds(e.RTT))
+		text := fmt.Sprintf("answer from %v: %s ttl=%d dscp=%d time=%.3f ms", to, which, e.HopLimit, e.Class.DSCP(), milliseconds(e.RTT))
+		if e.Seen != nil && e.Seen.DSCP() != r.plan.Class.DSCP() {
+			text += fmt.Sprintf(" (the request arrived with DSCP %d)", e.Seen.DSCP())
+		}
+		return text
 	}
 	text := fmt.Sprintf("%v: %s %s", to, which, outcomeTexts[e.Outcome].name)
 	if e.By.IsValid() && e.By != to.WithZone("") {

@@ -18,9 +18,10 @@ type probeCmd struct {
 	Target           string                                                                                                                                                                                                                                                                                                                                   `arg:"" name:"overlay-ip" help:"The other host's address on the IPoIB link."`
 	config.LinkFlags `embed:"" set:"addr=The probe's own address on the link. Use a spare one." set:"peer=Underlay address of the host to probe." set:"allow=Ignored: the probe hears only its peer." set:"group=Multicast group in which to ask again if the peer ignores unicast ARP or ND." set:"qpn=First UD QPN that the probe uses (default: random)."` //nolint:staticcheck // kong takes a set tag for each variable.
 
-	JSON  bool   `help:"Print the report as JSON."`
-	JUnit string `name:"junit" placeholder:"FILE" help:"Also write the report as JUnit XML."`
-	Pcap  string `placeholder:"FILE" help:"Write every packet sent and received to a pcap file."`
+	Strict bool   `help:"Also fail if the path strips DSCP or ECN, or loses packets."`
+	JSON   bool   `help:"Print the report as JSON."`
+	JUnit  string `name:"junit" placeholder:"FILE" help:"Also write the report as JUnit XML."`
+	Pcap   string `placeholder:"FILE" help:"Write every packet sent and received to a pcap file."`
 }
 
 func (*probeCmd) Help() string {
@@ -84,7 +85,7 @@ func (c *probeCmd) probe(ctx context.Context, run *setup.Run) (_ *probe.Report, 
 	defer func() { err = errors.Join(err, closePcap()) }()
 
 	plan := run.Config
-	plan.Capture = pcap
+	plan.Capture, plan.Strict = pcap, c.Strict
 	if !c.JSON {
 		fmt.Printf("Probing %v at %v, as %v at %v\n", plan.Target, plan.Peer, plan.Addr, plan.Local)
 		plan.Progress = func(r probe.Result) { fmt.Println(r) }

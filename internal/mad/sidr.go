@@ -1,6 +1,10 @@
 package mad
 
-import "ipoibd/roce"
+import (
+	"bytes"
+
+	"ipoibd/roce"
+)
 
 // Service ID resolution asks a host which UD queue pair serves a service ID.
 // It concerns no connection, so its messages are not among [Message].
@@ -11,6 +15,11 @@ const (
 	// noService is port 0 of RDMA-CM's UDP space, on which nobody can listen.
 	noService       = 0x0111 << 16
 	sidrUnsupported = 1
+
+	// Where the private data starts, and what it starts with to carry [SIDR.Classes].
+	sidrRequestPrivate = 16
+	sidrReplyPrivate   = 96
+	classesTag         = "class"
 )
 
 // SIDR is a request for a service that nobody offers, or a reply that says so.
@@ -21,6 +30,24 @@ type SIDR struct {
 	TransactionID uint64
 	RequestID     uint32
 	PKey          roce.PKey // in a request
+
+	// Classes, in a request, asks for Seen and Sent, and in a reply says that they
+	// are there. Only an ipoibd gives them.
+	Classes bool
+	// The class with which the request arrived, and that with which the reply left.
+	Seen, Sent roce.TrafficClass
+}
+
+// Answer returns the reply to a request.
+func (m SIDR) Answer(seen, sent roce.TrafficClass) SIDR {
+	return SIDR{Reply: true, TransactionID: m.TransactionID, RequestID: m.RequestID, Classes: m.Classes, Seen: seen, Sent: sent}
+}
+
+func (m SIDR) private(body []byte) []byte {
+	if m.Reply {
+		return body[sidrReplyPrivate:]
+	}
+	return body[sidrRequestPrivate:]
 }
 
 func isSIDR(b []byte) bool {
@@ -41,6 +68,10 @@ func ParseSIDR(b []byte) (m SIDR, ok bool) {
 	if !m.Reply {
 		m.PKey = roce.PKey(be.Uint16(body[4:]))
 	}
+	var rest []byte
+	if rest, m.Classes = bytes.CutPrefix(m.private(body), []byte(classesTag)); m.Classes && m.Reply {
+		m.Seen, m.Sent = roce.TrafficClass(rest[0]), roce.TrafficClass(rest[1])
+	}
 	return m, true
 }
 
@@ -59,6 +90,9 @@ func (m SIDR) Encode() []byte {
 		be.PutUint16(b[16:], attrSIDRRequest)
 		be.PutUint16(body[4:], uint16(m.PKey))
 		be.PutUint64(body[8:], noService)
+	}
+	if m.Classes {
+		copy(m.private(body), append([]byte(classesTag), byte(m.Seen), byte(m.Sent)))
 	}
 	return b
 }

@@ -20,6 +20,8 @@ type Answer struct {
 	RequestID uint32
 	Class     roce.TrafficClass
 	HopLimit  uint8
+	// Seen is the class with which the request arrived, if the host has said.
+	Seen *roce.TrafficClass
 
 	at time.Time
 }
@@ -86,8 +88,13 @@ func (h *Hub) Deliver(path *roce.Path, reply mad.SIDR) bool {
 	h.mu.Lock()
 	in := h.inboxes[Ticket(reply.TransactionID)]
 	h.mu.Unlock()
-	if in != nil {
-		in.Put(Answer{From: path.Src.Addr(), RequestID: reply.RequestID, Class: path.Class, HopLimit: path.HopLimit})
+	if in == nil {
+		return false
 	}
-	return in != nil
+	a := Answer{From: path.Src.Addr(), RequestID: reply.RequestID, Class: path.Class, HopLimit: path.HopLimit}
+	if reply.Classes {
+		a.Seen = new(reply.Seen)
+	}
+	in.Put(a)
+	return true
 }

@@ -51,4 +51,5 @@ type Echo struct {
 	RTT      time.Duration
 	Class    roce.TrafficClass
 	HopLimit uint8
+	Seen     *roce.TrafficClass // as in [Answer]
 }

@@ -137,7 +137,7 @@ func (r *run) send() {
 		return
 	}
 	q.caller = r.callers[q.Target][n/len(r.Targets)%r.SourcePorts]
-	p := mad.Packet(roce.DefaultPKey, mad.SIDR{TransactionID: uint64(r.inbox.Ticket), RequestID: q.id, PKey: roce.DefaultPKey}.Encode())
+	p := mad.Packet(roce.DefaultPKey, mad.SIDR{TransactionID: uint64(r.inbox.Ticket), RequestID: q.id, PKey: roce.DefaultPKey, Classes: true}.Encode())
 	q.SourcePort, q.sent = q.caller.Port(), time.Now()
 	if err := q.caller.Send(r.Targets[q.Target].To, &p); err != nil {
 		q.Outcome = outcomeOf(err)
@@ -177,7 +177,7 @@ func (r *run) isTo(q *request, a netip.Addr) bool {
 
 func (r *run) answer(a Answer) {
 	if q := r.take(func(q *request) bool { return q.id == a.RequestID && r.isTo(q, a.From) }); q != nil {
-		q.Outcome, q.RTT, q.Class, q.HopLimit = Answered, a.at.Sub(q.sent), a.Class, a.HopLimit
+		q.Outcome, q.RTT, q.Class, q.HopLimit, q.Seen = Answered, a.at.Sub(q.sent), a.Class, a.HopLimit, a.Seen
 		r.report(q.Echo)
 	}
 }

@@ -23,6 +23,8 @@ const (
 // Config says whom to probe, and as whom.
 type Config struct {
 	link.Config
+	// Strict makes a failure of a path that loses packets, DSCP or ECN.
+	Strict bool
 	// Progress, if set, is given each result as soon as it is known.
 	Progress func(Result)
 }
@@ -32,7 +34,7 @@ type Config struct {
 func Run(ctx context.Context, network wire.Network, config Config) (*Report, error) {
 	report := &Report{Target: config.Target, Peer: config.Peer, Local: config.Local}
 	session := link.NewSession(network, config.Config, checkLimit, ctx.Done())
-	r := runner{session, check.NewScript(session, report.passed), report}
+	r := runner{session, check.NewScript(session, report.passed), report, config.Strict}
 	start := network.Now()
 	session.Await(handshakeLimit, session.Wire.Ready) // if it fails, the first check says so
 	for _, c := range check.All {
@@ -58,6 +60,7 @@ type runner struct {
 	session *link.Session
 	script  *check.Script
 	report  *Report // so far
+	strict  bool
 }
 
 // judge runs one check, if the results so far allow it.
@@ -83,7 +86,11 @@ func (r runner) judge(c check.Check) Result {
 		return Result{Verdict: Departure, Expected: f.Expected, Seen: f.Seen}
 	case f.Kind == check.Skipped:
 		return Result{Verdict: Skip, Expected: f.Expected, Seen: f.Seen}
-	case c.Informs:
+	case f.Kind == check.Impaired && r.strict:
+		return Result{Verdict: Fail, Expected: f.Expected, Seen: f.Seen}
+	case f.Kind == check.Impaired:
+		return Result{Verdict: Info, Seen: f.Seen}
+	case c.Informs && !r.strict:
 		return Result{Verdict: Skip, Seen: f.Error()}
 	}
 	for i, oddity := range r.session.Wire.Oddities() {
@@ -102,7 +109,7 @@ func (r runner) cutShort(c check.Check) Result {
 	if r.session.Interrupted() {
 		why = "the probe was interrupted"
 	}
-	if c.Informs || r.report.count(Fail) > 0 {
+	if c.Informs && !r.strict || r.report.count(Fail) > 0 {
 		return Result{Verdict: Skip, Seen: why}
 	}
 	return Result{Verdict: Fail, Expected: "time to finish", Seen: why}

@@ -25,7 +25,7 @@ func wantClean(t *testing.T, r *Report) {
 	want(t, r, Fail)
 	want(t, r, Skip)
 	want(t, r, Departure)
-	want(t, r, Info, "return-path", "rtt", "dscp-ecn", "cnp")
+	want(t, r, Info, "return-path", "rtt", "loss", "dscp-ecn", "cnp")
 }
 
 func TestASoundPeerPasses(t *testing.T) {
@@ -88,6 +88,56 @@ func TestMeasurements(t *testing.T) {
 	wantClean(t, report)
 	wantSeen(t, report, "dscp-ecn", "DSCP 0 not-ECT on data")
 	wantSeen(t, report, "cnp", "no CNP")
+}
+
+// The rig's peer answers no pings, so these are the verdicts on a peer that tells nothing.
+func TestOnlyAStrictRunFailsOnThePath(t *testing.T) {
+	mask := func(keep roce.TrafficClass) func(*hop) bool {
+		return func(h *hop) bool { h.path.Class &= keep; return true }
+	}
+	for _, c := range []struct {
+		name, seen string
+		in, out    func(*hop) bool
+		fails      []string
+	}{
+		{name: "sound"},
+		{name: "DSCP cleared", out: mask(3), seen: "does not send with DSCP 26", fails: []string{"dscp-ecn", "cnp"}},
+		{name: "ECT cleared", out: mask(0xfc), seen: "does not set ECT", fails: []string{"dscp-ecn"}},
+		{name: "CE cleared", in: mask(0xfc), seen: "no CNP", fails: []string{"cnp"}},
+	} {
+		for _, strict := range []bool{false, true} {
+			r := newRig(t, false, false)
+			r.dscp, r.config.DSCP, r.config.Strict, r.in, r.out = 26, 26, strict, c.in, c.out
+			report := r.run(t.Context())
+			if len(c.fails) > 0 {
+				wantSeen(t, report, c.fails[0], c.seen)
+			}
+			if strict {
+				want(t, report, Fail, c.fails...)
+			} else {
+				wantClean(t, report)
+			}
+		}
+	}
+}
+
+func TestLossIsReportedWithItsDirection(t *testing.T) {
+	for seen, outward := range map[string]bool{"6 on the way out, 0 on the way back": true, "0 on the way out, 6 on the way back": false} {
+		for _, strict := range []bool{false, true} {
+			r := newRig(t, false, false)
+			running, n := r.running(), 0
+			drop := func(*hop) bool { n++; return running() != "loss" || n%50 != 0 }
+			if r.config.Strict = strict; outward {
+				r.in = drop
+			} else {
+				r.out = drop
+			}
+			report := r.run(t.Context())
+			if wantSeen(t, report, "loss", seen); report.OK == strict {
+				t.Errorf("OK is %v with strict %v", report.OK, strict)
+			}
+		}
+	}
 }
 
 // The departures themselves are shown against Linux, in the interop tests.

@@ -141,7 +141,7 @@ func (l *link) receive(now roce.Time, t *roce.Train) {
 		switch {
 		case reader.Next(&p) != nil || !roce.DefaultPKey.Matches(p.PKey):
 		case mad.Carries(&p):
-			l.receiveMAD(now, from, p.Payload)
+			l.receiveMAD(now, from, t.Path.Class, p.Payload)
 		case l.qp != nil && p.DestQPN == l.cm.QPN && from == l.cm.Route:
 			l.cm.Confirm()
 			l.longest = max(l.longest, len(p.Payload))
@@ -150,10 +150,9 @@ func (l *link) receive(now roce.Time, t *roce.Train) {
 	}
 }
 
-func (l *link) receiveMAD(now roce.Time, from rdmacm.Route, b []byte) {
+func (l *link) receiveMAD(now roce.Time, from rdmacm.Route, class roce.TrafficClass, b []byte) {
 	if ping, ok := mad.ParseSIDR(b); ok && !ping.Reply {
-		ping.Reply = true
-		l.sendMAD(from, ping.Encode())
+		l.sendMAD(from, ping.Answer(class, l.config.Class).Encode())
 	}
 	m, err := mad.Parse(b)
 	if err != nil {

@@ -130,8 +130,8 @@ func (d *Desk) answer(now roce.Time, path *roce.Path, key roce.PKey, m mad.SIDR)
 	if c == nil || local.IP() != path.Dst.Addr() || !bucket.Take(now, sourceRate, 1) || !d.total.Take(now, totalRate, 1) {
 		return false
 	}
-	m.Reply = true
-	reply := mad.Packet(key, m.Encode())
+	const fullMember = 0x8000 // or a limited member could not take the answer
+	reply := mad.Packet(key|fullMember, m.Answer(path.Class, d.class).Encode())
 	_ = c.Send(netip.AddrPortFrom(path.Src.Addr(), d.port), &reply) // the asker sees the loss
 	return true
 }

@@ -6,7 +6,7 @@ type Check struct {
 	Rule  string
 	Needs string // an earlier check that must have passed
 	Run   func(*Script) (string, error)
-	// Informs marks a measurement, which is never a failure.
+	// Informs marks a measurement, which is a failure only in a strict run.
 	Informs bool
 }
 
@@ -33,6 +33,7 @@ var All = []Check{
 	{Name: "private-data", Needs: "handshake", Run: checkPrivateData, Rule: "RFC 4755 6: set-up messages carry the UD QPN and Receive MTU"},
 	{Name: "return-path", Needs: "echo", Run: reportReturnPath, Informs: true, Rule: "RFC 4755 3.2: one connection can serve both directions"},
 	{Name: "rtt", Needs: "echo", Run: reportRTT, Informs: true, Rule: "RFC 4755 7.1: RC's timers suit short round trips"},
+	{Name: "loss", Needs: "echo", Run: reportLoss, Informs: true, Rule: "RoCEv2: go-back-N needs a path that loses next to nothing"},
 	{Name: "dscp-ecn", Needs: "echo", Run: reportMarks, Informs: true, Rule: "RoCEv2: DSCP picks the class, and ECT lets switches mark"},
 	{Name: "cnp", Needs: "echo", Run: reportCNP, Informs: true, Rule: "DCQCN: a packet marked CE draws a CNP"},
 	{Name: "smaller-mtu", Needs: "echo-sizes", Run: checkSmallerMTU, Rule: "RFC 4755 5.1: the smaller Receive MTU binds both ends"},

@@ -19,6 +19,7 @@ const (
 	Failed   Kind = iota
 	Departed      // in a way in which Linux is known to
 	Skipped       // there was nothing to test
+	Impaired      // a measurement shows a path that loses packets or marks
 )
 
 func (f *FindingError) Error() string { return "expected " + f.Expected + ", saw " + f.Seen }
@@ -29,6 +30,10 @@ func failed(expected, seen string, args ...any) error {
 
 func departed(expected, seen string, args ...any) error {
 	return &FindingError{Departed, expected, fmt.Sprintf(seen, args...)}
+}
+
+func impaired(expected, seen string, args ...any) error {
+	return &FindingError{Impaired, expected, fmt.Sprintf(seen, args...)}
 }
 
 func skipped(why string, args ...any) error {

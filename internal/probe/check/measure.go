@@ -3,11 +3,10 @@ package check
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
+	"ipoibd/internal/frame"
 	"ipoibd/internal/probe/conn"
-	"ipoibd/roce"
 )
 
 func reportReturnPath(s *Script) (string, error) {
@@ -58,35 +57,39 @@ func round(d time.Duration) time.Duration {
 	return d.Round(unit)
 }
 
-func describeClass(c roce.TrafficClass) string {
-	return fmt.Sprintf("DSCP %d %s", c.DSCP(), [...]string{"not-ECT", "ECT(1)", "ECT(0)", "CE"}[c.ECN()])
-}
-
-// reportMarks lists every class that has arrived so far, with what carried it.
-func reportMarks(s *Script) (string, error) {
-	var seen []string
-	for n := range 256 {
-		class := roce.TrafficClass(n)
-		if on := s.Wire.Marks().Carriers(class); len(on) > 0 {
-			seen = append(seen, describeClass(class)+" on "+list(on))
-		}
-	}
-	return strings.Join(seen, "; "), nil
-}
-
-func reportCNP(s *Script) (string, error) {
-	c, err := s.connect()
+// reportLoss sends full packets one at a time, each of which must draw an ACK.
+func reportLoss(s *Script) (string, error) {
+	const samples, limit = 1000, 1500 * time.Millisecond
+	c, err := s.warmUp()
 	if err != nil {
 		return "", err
 	}
-	c.MarkCongested()
-	for range echoTries {
-		if err := s.deliver(c, c.Segment(s.Echoes.Filler(smallEcho))); err != nil {
-			return "", during(err, "marked CE")
+	filler := s.Echoes.Filler(min(int(c.PathMTU()), c.MTU()+frame.HeaderLen))
+	acked := func() bool { return c.Unacked() == c.Next() }
+	var sent, lost, out, back int
+	for end := s.Now().Add(limit); sent < samples && s.Now() < end && !s.Over() && err == nil; sent++ {
+		packets := c.Segment(filler)
+		if c.Post(packets[0]); s.Await(conn.Resend, acked) {
+			continue
 		}
-		if s.Await(silence/2, func() bool { return c.CNP() != nil }) {
-			return "a CNP came, with " + describeClass(*c.CNP()), nil
+		// The answer to the next packet shows whether this one was lost, or its ACK.
+		packets = append(packets, c.Segment(filler)...)
+		nakked := func() bool { return c.Responses().Has(conn.SequenceNAK(packets[0].PSN)) }
+		c.ClearResponses()
+		c.Post(packets[1])
+		s.Await(conn.Resend, func() bool { return acked() || nakked() })
+		if lost++; acked() {
+			back++
+			continue
 		}
+		if nakked() {
+			out++
+		}
+		err = s.deliver(c, packets)
 	}
-	return "no CNP: the peer ignores CE, or the path clears it", nil
+	if lost == 0 {
+		return fmt.Sprintf("none of %d round trips lost", sent), nil
+	}
+	return "", impaired("no loss", "%d of %d round trips lost, or %.1f%%: %d on the way out, %d on the way back",
+		lost, sent, 100*float64(lost)/float64(sent), out, back)
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"ipoibd/internal/frame"
+	"ipoibd/internal/mad"
 	"ipoibd/internal/probe/conn"
 	"ipoibd/internal/probe/echo"
 	"ipoibd/internal/probe/wire"
@@ -41,6 +42,7 @@ type Session struct {
 	interrupt <-chan struct{}
 
 	nextQPN roce.QPN
+	pong    *Pong
 	answer  *Answer        // to the present identity's ARP or ND
 	peer    frame.LinkAddr // zero until it is resolved
 }
@@ -150,7 +152,11 @@ func (s *Session) dispatch(p *roce.Packet, class roce.TrafficClass) {
 			}
 		}
 	case p.DestQPN == roce.QP1 && p.QKey == roce.QP1QKey:
-		s.Conns.Receive(p.Payload)
+		if m, ok := mad.ParseSIDR(p.Payload); !ok {
+			s.Conns.Receive(p.Payload)
+		} else if m.Reply {
+			s.pong = &Pong{m, class}
+		}
 	case p.DestQPN == roce.QP1 || p.QKey != s.config.QKey:
 		s.Wire.Note("datagrams for QPN %#x with Q_Key %v", p.DestQPN, p.QKey)
 	case p.DestQPN == s.Conns.Self().QPN || p.DestQPN == roce.MulticastQPN:

@@ -43,3 +43,6 @@ func (m *Marks) Carriers(class roce.TrafficClass) (names []string) {
 	}
 	return names
 }
+
+// OnData reports whether data has come with a class.
+func (m *Marks) OnData(class roce.TrafficClass) bool { return m.seen[class][kindData] }
