@@ -200,8 +200,12 @@ func TestFourWorkersKeepEachFlowInOrder(t *testing.T) {
 		onA.status()
 		onB.reload <- struct{}{}
 	}
-	// On a starved machine a packet can outstay the queue's limit. No other may be lost.
-	if shed := onA.drops()["queue_delay"] + onB.drops()["queue_delay"]; missing.Load() > shed {
+	// On a starved machine a connection's queue can pass its limits. No other packet may be lost.
+	var shed uint64
+	for _, reason := range []string{"queue_delay", "queue_full"} {
+		shed += onA.drops()[reason] + onB.drops()[reason]
+	}
+	if missing.Load() > shed {
 		t.Errorf("%d packets are missing, and %d were shed; drops: %v, %v", missing.Load(), shed, onA.drops(), onB.drops())
 	}
 	must(t, a.Transfer(b, b.Overlay6, 16<<20))
