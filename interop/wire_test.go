@@ -106,7 +106,9 @@ func recordLink(t *testing.T, u underlay, args ...string) lab.Frames {
 	a, b := lab.Pair(t, lab.Link{MTU: u.mtu, NoOffloads: true})
 	capture := a.Capture("eth0")
 	start := func(h, peer *lab.Host) *lab.Daemon {
-		return h.Daemon(slices.Concat(h.Flags(u.address(peer)), []string{"--addr", h.Overlay6.String() + "/64"}, args)...)
+		// Greetings leave nothing to ask, so it takes an address on both hosts to draw an ARP reply.
+		addresses := []string{"--addr", h.Overlay6.String() + "/64", "--addr", "203.0.113.1/24"}
+		return h.Daemon(slices.Concat(h.Flags(u.address(peer)), addresses, args)...)
 	}
 	onA, onB := start(a, b), start(b, a)
 	for _, err := range []error{
