@@ -35,6 +35,7 @@ interfaces:
 #connections: 1              # per peer; more spread the load over cores and paths
 #dscp: 0
 #cnp_dscp: 48
+#busy_poll: 100us            # example; shorter round trips, for more CPU
 #max_rate: 2gbit             # example; for each connection, not each peer
 
 #metrics: 127.0.0.1:9791

@@ -3,6 +3,7 @@ package config
 import (
 	"net/netip"
 	"runtime"
+	"time"
 
 	"go.uber.org/zap/zapcore"
 
@@ -29,6 +30,7 @@ type Config struct {
 	Connections int // per peer
 	Workers     int // as written, where 0 is automatic: use WorkerCount
 	GSO         bool
+	BusyPoll    time.Duration
 	DSCP        DSCP
 	CNPDSCP     DSCP
 	Priority    int     // SO_PRIORITY; 0 leaves it to the kernel

@@ -33,6 +33,7 @@ type Flags struct {
 	Priority    *string `placeholder:"N" help:"Socket priority, for sites that classify by VLAN priority (default: 0)."`
 	MaxRate     *string `placeholder:"RATE" help:"Cap on the rate of each connection, such as 2gbit; a peer can get that times --connections (default: none)."`
 	GSO         *bool   `negatable:"" help:"Let the kernel or NIC segment UDP (default: on)."`
+	BusyPoll    *string `placeholder:"TIME" complete:"off" help:"Look for packets this long before sleeping, such as 100us: shorter round trips, for up to a core per busy worker (default: off)."`
 	Metrics     *string `placeholder:"ADDR" complete:"off" help:"Where to serve /metrics, /healthz and /probe, or off (default: 127.0.0.1:9791)."`
 	LogLevel    *string `placeholder:"LEVEL" complete:"debug info warn error" help:"debug, info, warn or error (default: info)."`
 	LogFormat   *string `placeholder:"FORMAT" complete:"console json" help:"console or json (default: console)."`

@@ -152,6 +152,7 @@ func (f Flags) byKey() map[string][]string {
 		"dscp": f.DSCP, "name": f.Name, "mode": f.Mode, "connections": f.Connections, "workers": f.Workers,
 		"cnp_dscp": f.CNPDSCP, "priority": f.Priority, "max_rate": f.MaxRate, "metrics": f.Metrics,
 		"log_level": f.LogLevel, "log_format": f.LogFormat, "key_file": f.KeyFile, "encryption": f.Encryption,
+		"busy_poll": f.BusyPoll,
 	} {
 		if text != nil {
 			given[key] = []string{*text}

@@ -189,6 +189,8 @@ func TestWrongFilesGetLineKeyAndCause(t *testing.T) {
 		"port: 0":                                "use 1 to 65535",
 		"connections: 17":                        "use 1 to 16",
 		"gso: maybe":                             "neither true nor false",
+		"busy_poll: 50":                          "write it like 100us",
+		"busy_poll: 1s":                          "from 1us to 10ms",
 		"max_rate: 100":                          "has no unit",
 		"max_rate: 2GBps":                        "write 16gbit",
 		"max_rate: 1bit":                         "out of range",

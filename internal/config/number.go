@@ -196,6 +196,24 @@ func parsePeriod(s string) (time.Duration, error) {
 func showPeriod(d time.Duration) string { return strings.Replace(d.String(), "µ", "u", 1) }
 
 // parseGain reads DCQCN's g, which the literature writes as a fraction.
+func parseBusyPoll(s string) (time.Duration, error) {
+	if s == "0" || strings.EqualFold(s, "off") {
+		return 0, nil
+	}
+	d, err := parsePeriod(s)
+	if err != nil || d > 10*time.Millisecond {
+		return 0, fmt.Errorf("%s is not off or a time from 1us to 10ms; write it like 100us", quote(s))
+	}
+	return d, nil
+}
+
+func showBusyPoll(d time.Duration) string {
+	if d == 0 {
+		return "off"
+	}
+	return showPeriod(d)
+}
+
 func parseGain(s string) (float64, error) {
 	over, under, isFraction := strings.Cut(s, "/")
 	g, err := strconv.ParseFloat(strings.TrimSpace(over), 64)

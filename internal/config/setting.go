@@ -24,6 +24,7 @@ var deviceSettings = []setting[Config]{
 	one("connections", 0, func(c *Config) *int { return &c.Connections }, between(1, MaxConnections), plain),
 	one("workers", 0, func(c *Config) *int { return &c.Workers }, orAuto(between(0, MaxWorkers)), plainOrAuto),
 	one("gso", 0, func(c *Config) *bool { return &c.GSO }, parseBool, plain),
+	one("busy_poll", 0, func(c *Config) *time.Duration { return &c.BusyPoll }, parseBusyPoll, showBusyPoll),
 	one("dscp", live, func(c *Config) *DSCP { return &c.DSCP }, parseDSCP, plain),
 	one("cnp_dscp", live, func(c *Config) *DSCP { return &c.CNPDSCP }, parseDSCP, plain),
 	one("priority", 0, func(c *Config) *int { return &c.Priority }, between(0, 1<<31-1), plain),

@@ -125,7 +125,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 		}
 	}
 	d.told = d.deviceConfig(workers)
-	if d.plane, err = newPlane(d.told, d.ifaces, d.journal, d.Config.GSO); err != nil {
+	if d.plane, err = newPlane(d.told, d.ifaces, d.journal, &d.Config); err != nil {
 		return err
 	}
 	if err := d.startRouters(); err != nil {

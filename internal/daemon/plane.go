@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"ipoibd/internal/config"
 	"ipoibd/ipoib"
 	"ipoibd/roce"
 )
@@ -30,6 +31,7 @@ type plane struct {
 	journal  *journal
 	workers  []*worker
 	port     uint16
+	busyPoll time.Duration
 	refusals refusals
 
 	// Goroutines other than workers take turns at the device, so that one stopwatch can time them.
@@ -71,9 +73,9 @@ func (s *stopwatch) exceeds(limit time.Duration) bool {
 	return began != nil && time.Since(*began) > limit
 }
 
-func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, gso bool) (*plane, error) {
+func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, tuning *config.Config) (*plane, error) {
 	// Protocol code may take a zero time to mean "never yet".
-	p := &plane{origin: time.Now().Add(-time.Hour), journal: j, port: cfg.Port, stopped: make(chan struct{})}
+	p := &plane{origin: time.Now().Add(-time.Hour), journal: j, port: cfg.Port, busyPoll: tuning.BusyPoll, stopped: make(chan struct{})}
 	var err error
 	if p.device, err = ipoib.NewDevice(p.now(), cfg); err != nil {
 		return nil, err
@@ -84,7 +86,7 @@ func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, gso bool) (*plane, 
 			p.stop()
 			return nil, err
 		}
-		if !gso {
+		if !tuning.GSO {
 			w.loop.Batch().Unsegment()
 		}
 		p.workers = append(p.workers, w)

@@ -50,7 +50,7 @@ type queue struct {
 func newWorker(p *plane, id, workers int, ifaces []*iface) (*worker, error) {
 	core := p.device.Worker(id)
 	loop, err := engine.New(engine.Options{
-		ReceiveTrains: receiveTrains, BatchTrains: batchTrains, BatchBytes: batchBytes, KeepProcessor: true,
+		ReceiveTrains: receiveTrains, BatchTrains: batchTrains, BatchBytes: batchBytes, KeepProcessor: true, BusyPoll: p.busyPoll,
 		OnFull: func(s underlay.Source, full bool) { core.SetFull(s.Index, s.Port, full) },
 	})
 	if err != nil {

@@ -19,6 +19,6 @@
 // wait, one for each socket that has input, and one for each run of trains that
 // leave by the same socket.
 //
-// The package reads no clock and knows no protocol above the train. Of this
-// module it imports only roce and internal/underlay.
+// The package reads a clock only to end a busy poll, and knows no protocol above
+// the train. Of this module it imports only roce and internal/underlay.
 package engine

@@ -25,6 +25,8 @@ type Options struct {
 	// KeepProcessor lets a busy loop keep its Go processor while it waits, which
 	// shortens round trips. GOMAXPROCS must exceed the number of such loops.
 	KeepProcessor bool
+	// BusyPoll is how long a busy loop goes on looking for input before it sleeps.
+	BusyPoll time.Duration
 	// OnFull, if set, hears from Flush when a socket fills and when it has room again.
 	OnFull func(socket underlay.Source, full bool)
 }
@@ -53,6 +55,7 @@ func New(o Options) (*Loop, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.busyPoll = o.BusyPoll
 	l := &Loop{
 		poller:   p,
 		receiver: underlay.NewReceiver(o.ReceiveTrains),

@@ -31,11 +31,12 @@ const (
 // A poller is where a loop sleeps. Go's own rounds short waits up to a
 // millisecond, which is too coarse for pacing.
 type poller struct {
-	fds     []unix.PollFd // the loop's, after the eventfd
-	polled  int           // how many of them count
-	timeout unix.Timespec
-	streak  int // waits that input has cut short, up to busyAfter
-	keepP   bool
+	fds      []unix.PollFd // the loop's, after the eventfd
+	polled   int           // how many of them count
+	timeout  unix.Timespec
+	streak   int // waits that input has cut short, up to busyAfter
+	keepP    bool
+	busyPoll time.Duration
 
 	state   atomic.Int32
 	mu      sync.RWMutex // keeps close from racing wake
@@ -69,6 +70,31 @@ func (p *poller) ignoreLast(n int) { p.polled = len(p.fds) - n }
 // not do that: the runtime's monitor polls for as long as any P is held.
 func (p *poller) wait(d time.Duration) {
 	d = min(max(d, 0), maxSleep)
+	if p.busyPoll > 0 && d > 0 && p.streak == busyAfter {
+		spent, found := p.spin(min(d, p.busyPoll))
+		if found {
+			return
+		}
+		d = max(d-spent, 0)
+	}
+	p.sleep(d)
+}
+
+// spin looks for input again and again, for at most d. Waking a processor that
+// has gone idle takes longer than all else in a round trip.
+func (p *poller) spin(d time.Duration) (spent time.Duration, found bool) {
+	for began := time.Now(); spent < d; spent = time.Since(began) {
+		// The program that the input will come from may be waiting for this processor.
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		if p.sleep(0) {
+			return spent, true
+		}
+	}
+	return spent, false
+}
+
+// sleep is one system call of a wait. It reports whether there is anything to do.
+func (p *poller) sleep(d time.Duration) (found bool) {
 	early := d > 0 && p.state.Swap(asleep) == woken
 	if early {
 		d = 0
@@ -87,12 +113,12 @@ func (p *poller) wait(d time.Duration) {
 		ready, _, errno = unix.Syscall6(unix.SYS_PPOLL,
 			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(p.polled), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
 	}
-	p.state.Store(awake)
+	found = p.state.Swap(awake) == woken || early || ready > 0
 	if errno != 0 {
 		for i := range p.fds {
 			p.fds[i].Revents = 0
 		}
-		return
+		return found
 	}
 	if p.fds[0].Revents != 0 {
 		var count [8]byte
@@ -104,6 +130,7 @@ func (p *poller) wait(d time.Duration) {
 	} else if ready > 0 || early {
 		p.streak = min(p.streak+1, busyAfter)
 	}
+	return found
 }
 
 // wake ends the current or the next wait. Any goroutine may call it. It reports

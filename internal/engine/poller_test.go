@@ -22,3 +22,31 @@ func TestPollerLingersOnlyWhileBusy(t *testing.T) {
 		}
 	}
 }
+
+func TestBusyPollSleepsOnlyWhenItFindsNothing(t *testing.T) {
+	p, err := newPoller(true)
+	must(t, err)
+	defer p.close()
+	p.busyPoll, p.streak = patience, busyAfter
+	sawSleep := make(chan bool)
+	go func() {
+		slept := false
+		for range 20 {
+			time.Sleep(time.Millisecond)
+			slept = slept || p.state.Load() == asleep
+		}
+		p.wake()
+		sawSleep <- slept
+	}()
+	began := time.Now()
+	if p.wait(patience); <-sawSleep || time.Since(began) > patience/2 {
+		t.Errorf("it slept, or missed a wake-up: the wait took %v", time.Since(began))
+	}
+
+	p.busyPoll = time.Millisecond
+	for began = time.Now(); p.streak != 0; p.wait(patience) {
+		if time.Since(began) > patience/2 {
+			t.Fatal("it went on polling without input")
+		}
+	}
+}
