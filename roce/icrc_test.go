@@ -38,3 +38,24 @@ func BenchmarkPacketCRC(b *testing.B) {
 		})
 	}
 }
+
+func TestAReaderCarriesNothingFalseFromOneTrainToTheNext(t *testing.T) {
+	path := Path{Src: GID{10: 0xff, 0xff, 192, 0, 2, 1}, Dst: GID{10: 0xff, 0xff, 192, 0, 2, 2}, SrcPort: 50000, DstPort: Port}
+	other, b := path, NewBatch(1<<16, 2)
+	other.Src[15]++
+	for range 4 {
+		b.Add(&path, &Packet{Opcode: OpSendMiddle, Payload: make([]byte, 1024)})
+	}
+	train := b.Trains()[0]
+	var r Reader
+	for _, c := range []struct {
+		id   int
+		path Path
+	}{{0, path}, {1, path}, {2, other}, {3, path}, {1, path}, {2, path}} {
+		r.Reset(&Train{Path: c.path, Data: train.Data[c.id*train.Segment:][:train.Segment]})
+		err := r.Next(new(Packet))
+		if good := c.path == path; (err == nil) != good || good && int(r.id) != c.id {
+			t.Errorf("packet %d from %v: ID %d, %v", c.id, c.path.Src, r.id, err)
+		}
+	}
+}

@@ -11,6 +11,7 @@ type Reader struct {
 	train *Train
 	rest  []byte
 	left  int
+	path  Path // that outer is for
 	outer outer
 	guess uint8
 
@@ -21,9 +22,16 @@ type Reader struct {
 	len int
 }
 
+// ethernetPathMTU is the payload of a full packet on the narrowest common link.
+const ethernetPathMTU PathMTU = 1024
+
 // Reset starts on t. A Segment of zero means that t is a single packet.
 func (r *Reader) Reset(t *Train) {
-	*r = Reader{train: t, rest: t.Data, left: t.Packets(), cipher: r.cipher}
+	// Without GRO, a train arrives as full packets one by one, with IDs that count on.
+	goesOn := t.Packets() == 1 && len(t.Data) == r.len && r.len > int(ethernetPathMTU) && t.Path == r.path
+	if r.train, r.rest, r.left = t, t.Data, t.Packets(); !goesOn {
+		r.path, r.outer, r.guess = t.Path, outer{}, 0
+	}
 }
 
 // More reports whether another packet follows.

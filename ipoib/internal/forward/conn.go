@@ -52,6 +52,7 @@ type Conn struct {
 	ready             bool // in its outlet's round
 	confirmed, failed bool // the control plane has been told
 	closed            bool
+	sealLen           int // of the last packets sent
 	nextStall         roce.Time
 }
 
@@ -112,7 +113,7 @@ func (c *Conn) send(now roce.Time, m *rc.Message) {
 		return
 	}
 	c.activity.Used.Set(now)
-	pad(m, c.pathMTU)
+	pad(m, c.pathMTU-c.sealLen)
 	c.qp.Send(now, m)
 	c.schedule()
 }
@@ -157,6 +158,7 @@ func (c *Conn) transmit(now roce.Time, b *roce.Batch) (sent, more bool) {
 	}
 	l := c.link
 	packetsBefore, bytesBefore := b.Added()
+	c.sealLen = b.Overhead(&c.header)
 	more = c.qp.Transmit(now, b, quantum)
 	packets, bytes := b.Added()
 	l.tally.transmitted(packets-packetsBefore, bytes-bytesBefore)

@@ -68,9 +68,12 @@ func (l *link) emitPieces(c offload.Cutter, t frame.EtherType, flow uint32, emit
 
 // pad fills the last packet of a frame that has work left, if that adds under one
 // part in 128. A short packet ends a train, and the kernel's cost is by the train.
-func pad(m *rc.Message, pathMTU int) {
+func pad(m *rc.Message, payload int) {
+	if workOf(m) == offload.None {
+		return
+	}
 	n := len(m.Data)
-	if short := -n & (pathMTU - 1); workOf(m) != offload.None && short < n/128 && n+short <= cap(m.Data) {
+	if short := (payload - n%payload) % payload; short < n/128 && n+short <= cap(m.Data) {
 		m.Data = m.Data[:n+short]
 		clear(m.Data[n:])
 	}
