@@ -94,6 +94,7 @@ func (e loneExporter) refresh() error {
 	if err != nil {
 		return err
 	}
+	host.Port = d.Config.Port
 	links := make([]ipoib.LinkConfig, len(d.Config.Interfaces))
 	for link := range links {
 		for _, peer := range member.PlanFor(host, &d.Config.Interfaces[link], d.names).Peers {

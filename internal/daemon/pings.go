@@ -27,10 +27,13 @@ func openPings(port uint16) (*pings, error) {
 	return &pings{desk, exporter.New(desk)}, nil
 }
 
-// makeWay frees the port on the addresses that have changed or are to be GIDs.
+// makeWay frees the port on the addresses that have gone or are to be GIDs.
 func (p *pings) makeWay(host *hostnet.Snapshot, plan []*gid) {
 	present := host.Addresses()
-	p.desk.Release(func(a hostnet.Address) bool { return slices.Contains(present, a) && findGID(plan, a) == nil })
+	p.desk.Release(func(held station.Place) bool {
+		i := slices.IndexFunc(present, func(a hostnet.Address) bool { return station.PlaceOf(a) == held })
+		return i >= 0 && findGID(plan, present[i]) == nil
+	})
 }
 
 // follow takes in a new GID table and configuration. A peer is asked from a GID

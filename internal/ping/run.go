@@ -105,9 +105,14 @@ func (r *run) open() (closeAll func(), err error) {
 			_ = c.Close()
 		}
 	}
-	shared := make(map[hostnet.Address][]*underlay.Caller)
+	type outlet struct {
+		ip   netip.Addr
+		exit int
+	}
+	shared := make(map[outlet][]*underlay.Caller)
 	for _, t := range r.Targets {
-		own := shared[t.From]
+		from := outlet{t.From.IP(), t.From.ExitDevice()}
+		own := shared[from]
 		for i := len(own); i < r.SourcePorts && t.From.IP().IsValid(); i++ {
 			port := r.FirstPort
 			if port != 0 {
@@ -120,7 +125,7 @@ func (r *run) open() (closeAll func(), err error) {
 			own, all = append(own, c), append(all, c)
 		}
 		if r.SourcePorts > 1 || r.FirstPort != 0 {
-			shared[t.From] = own
+			shared[from] = own
 		}
 		r.callers = append(r.callers, own)
 	}

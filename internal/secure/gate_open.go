@@ -109,6 +109,13 @@ func (g *Gate) hint(p *peer, sign *instant) {
 	}
 }
 
+// HasSession reports whether the source of an arriving packet has proved the key.
+// That says nothing of who sent this packet.
+func (g *Gate) HasSession(path *roce.Path) bool {
+	p := g.find(arriving(path))
+	return p != nil && p.sending() != nil
+}
+
 func (g *Gate) judgeClear(path *roce.Path) error {
 	pair, toGroup := arriving(path), isGroup(path.Dst)
 	if toGroup {

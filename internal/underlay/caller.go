@@ -38,18 +38,16 @@ const maxBounces = 256
 func OpenCaller(a hostnet.Address, port uint16, class roce.TrafficClass) (*Caller, error) {
 	// A socket that is bound to a device misses the errors that come by another,
 	// such as the kernel's own when ARP fails. So only its way out is fixed.
-	device := 0
-	if !a.Routed {
-		device = int(binary.NativeEndian.Uint32(binary.BigEndian.AppendUint32(nil, uint32(a.IfIndex))))
+	bound, exit := 0, int(binary.NativeEndian.Uint32(binary.BigEndian.AppendUint32(nil, uint32(a.Exit))))
+	if a.EntryDevice() != 0 { // it cannot have the address otherwise
+		bound, exit = a.ExitDevice(), 0
 	}
-	fd, err := openSocket(a, 0,
+	fd, err := openSocket(a, bound,
 		slices.Concat(sendOptions4, []option{
-			{unix.IPPROTO_IP, unix.IP_RECVERR, 1}, {unix.IPPROTO_IP, unix.IP_TOS, int(class)}, {unix.IPPROTO_IP, unix.IP_UNICAST_IF, device},
-			{unix.IPPROTO_IP, unix.IP_FREEBIND, 1}, // for an address in a VRF
+			{unix.IPPROTO_IP, unix.IP_RECVERR, 1}, {unix.IPPROTO_IP, unix.IP_TOS, int(class)}, {unix.IPPROTO_IP, unix.IP_UNICAST_IF, exit},
 		}),
 		slices.Concat(sendOptions6, []option{
-			{unix.IPPROTO_IPV6, unix.IPV6_RECVERR, 1}, {unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(class)}, {unix.IPPROTO_IPV6, unix.IPV6_UNICAST_IF, device},
-			{unix.IPPROTO_IP, unix.IP_FREEBIND, 1},
+			{unix.IPPROTO_IPV6, unix.IPV6_RECVERR, 1}, {unix.IPPROTO_IPV6, unix.IPV6_TCLASS, int(class)}, {unix.IPPROTO_IPV6, unix.IPV6_UNICAST_IF, exit},
 		}))
 	if err != nil {
 		return nil, err

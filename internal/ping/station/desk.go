@@ -101,7 +101,7 @@ func (d *Desk) Hear(a hostnet.Address) error {
 }
 
 // Release frees the port on each address that Hear took and keep refuses.
-func (d *Desk) Release(keep func(hostnet.Address) bool) { d.ear.Keep(keep) }
+func (d *Desk) Release(keep func(Place) bool) { d.ear.Keep(keep) }
 
 // Close frees the sockets, and hangs up on the pings that use the desk.
 func (d *Desk) Close() error { return errors.Join(d.Set(nil, 0), d.ear.Close(), d.relay.Close()) }

@@ -14,18 +14,27 @@ import (
 	"ipoibd/roce"
 )
 
+// A Place is an address on a device, without what depends on the route to a target.
+type Place struct {
+	IP      netip.Addr
+	IfIndex int
+}
+
+// PlaceOf returns an address's place.
+func PlaceOf(a hostnet.Address) Place { return Place{a.IP(), a.IfIndex} }
+
 // An Ear holds the RoCEv2 port on some addresses, and hears nothing but replies
 // to pings. Any goroutine may use it.
 type Ear struct {
 	hub   *ping.Hub
 	port  uint16
 	mu    sync.Mutex
-	stops map[hostnet.Address]func()
+	stops map[Place]func()
 }
 
 // NewEar returns an ear that holds the port nowhere yet.
 func NewEar(hub *ping.Hub, port uint16) *Ear {
-	return &Ear{hub: hub, port: port, stops: make(map[hostnet.Address]func())}
+	return &Ear{hub: hub, port: port, stops: make(map[Place]func())}
 }
 
 // Listen holds the port on a, unless it does already. If another has it, the
@@ -33,7 +42,7 @@ func NewEar(hub *ping.Hub, port uint16) *Ear {
 func (e *Ear) Listen(a hostnet.Address) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.stops[a] != nil {
+	if e.stops[PlaceOf(a)] != nil {
 		return nil
 	}
 	endpoint, err := underlay.Open(0, a, underlay.Options{Port: e.port, Buffer: 1 << 20})
@@ -55,7 +64,7 @@ func (e *Ear) Listen(a hostnet.Address) error {
 			e.hear(loop)
 		}
 	}()
-	e.stops[a] = func() {
+	e.stops[PlaceOf(a)] = func() {
 		stopped.Store(true)
 		loop.Wake()
 		<-done
@@ -83,7 +92,7 @@ func (e *Ear) hear(loop *engine.Loop) {
 }
 
 // Keep frees the port on each address that keep refuses.
-func (e *Ear) Keep(keep func(hostnet.Address) bool) {
+func (e *Ear) Keep(keep func(Place) bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for a, stop := range e.stops {
@@ -96,7 +105,7 @@ func (e *Ear) Keep(keep func(hostnet.Address) bool) {
 
 // Close frees the port everywhere.
 func (e *Ear) Close() error {
-	e.Keep(func(hostnet.Address) bool { return false })
+	e.Keep(func(Place) bool { return false })
 	return nil
 }
 
@@ -105,7 +114,7 @@ func (e *Ear) Addresses() (all []netip.Addr) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for a := range e.stops {
-		all = append(all, a.IP())
+		all = append(all, a.IP)
 	}
 	return all
 }

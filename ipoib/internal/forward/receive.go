@@ -25,11 +25,14 @@ func (w *Worker) Receive(now roce.Time, t *roce.Train) {
 	var last *Conn // a train's packets nearly always share one
 	a := &w.arrival
 	a.header = t.Path
-	for w.reader.Reset(t); w.reader.More(); {
+	w.reader.Reset(t)
+	for n := 0; w.reader.More(); n++ {
 		err := w.reader.Next(&a.packet)
 		switch a.batched = w.reader.Batched(); {
 		case err != nil:
-			w.unread(now, &a.header, err)
+			if !w.divertedClear(now, t, n, err) {
+				w.unread(now, &a.header, err)
+			}
 		case a.packet.Opcode.IsUD():
 			if !w.diverted(now, a) {
 				w.receiveDatagram(now, a)

@@ -39,6 +39,7 @@ type Worker struct {
 	arrival arrival
 	lent    held // what NextPacket last returned
 	agent   Agent
+	clear   roce.Train // the packet that divertedClear reads
 }
 
 func newWorker(x *exits, links int, flowKey uint64) *Worker {
