@@ -18,6 +18,7 @@ import (
 
 // A scene is two hosts whose link was healthy, until it was broken in one way.
 type scene struct {
+	t        *testing.T
 	sw       *lab.Switch
 	a, b     *lab.Host
 	onA, onB *lab.Daemon
@@ -28,6 +29,19 @@ type scene struct {
 func (s *scene) restartB(flags ...string) {
 	s.onB.Stop()
 	s.onB = s.b.Daemon(append(s.b.Flags(s.a.IPv4), flags...)...)
+}
+
+// restartA does the same for a.
+func (s *scene) restartA(flags ...string) {
+	s.onA.Stop()
+	s.onA = s.a.Daemon(append(s.a.Flags(s.b.IPv4), flags...)...)
+}
+
+// newKey returns the flag for a new key file.
+func (s *scene) newKey() string {
+	file := s.t.TempDir() + "/key"
+	s.a.Run("sh", "-c", `umask 077; "$0" genkey >"$1"`, lab.Binary(s.t), file)
+	return "--key-file=" + file
 }
 
 // verdict is what doctor and status must say on one host. With no text, neither may complain.
@@ -101,6 +115,38 @@ var faults = []struct {
 	{
 		"the Q_Keys differ", func(s *scene) { s.restartB("--qkey", "0x1234") },
 		fails("another Q_Key"), fails("another Q_Key"), "IpoibdPathBroken",
+	},
+	{
+		"both have one key, which is no fault", func(s *scene) { key := s.newKey(); s.restartA(key); s.restartB(key) },
+		verdict{}, verdict{}, "",
+	},
+	{
+		"the keys differ", func(s *scene) { s.restartA(s.newKey()); s.restartB(s.newKey()) },
+		fails("refused for a wrong key").andLogs(), fails("refused for a wrong key"), "IpoibdWrongKey",
+	},
+	{
+		"the keys differ, and are only preferred", func(s *scene) {
+			s.restartA(s.newKey(), "--encryption=prefer")
+			s.restartB(s.newKey(), "--encryption=prefer")
+		},
+		warns("in clear text, for it has a wrong key"), warns("in clear text, for it has a wrong key"), "IpoibdWrongKey",
+	},
+	{
+		"only a has a key", func(s *scene) { s.restartA(s.newKey()) },
+		fails("refused for sending clear text").andLogs(), verdict{text: ": peer 192.0.2.1", fails: true}, "IpoibdNotEncrypted",
+	},
+	{
+		"only a has a key, and prefers it", func(s *scene) { s.restartA(s.newKey(), "--encryption=prefer") },
+		verdict{}, verdict{}, "IpoibdNotEncrypted",
+	},
+	{
+		"a firewall drops what a sends, under a key", func(s *scene) {
+			key := s.newKey()
+			s.b.Drop(lab.RoCE)
+			s.restartB(key) // first, or a would remember its clear text for a while
+			s.restartA(key)
+		},
+		fails(oneWay), fails(silent), "IpoibdPathBroken",
 	},
 	{
 		"b is masqueraded", func(s *scene) {
@@ -218,7 +264,7 @@ func TestEachFaultIsDiagnosed(t *testing.T) {
 	scenes := make([]*scene, len(faults))
 	for i, f := range faults {
 		sw := lab.NewSwitch(t, lab.Link{NoOffloads: true})
-		s := &scene{sw: sw, a: sw.AddHost(), b: sw.AddHost()}
+		s := &scene{t: t, sw: sw, a: sw.AddHost(), b: sw.AddHost()}
 		s.onA, s.onB = lab.Connect(s.a, s.b)
 		if err := s.a.Ping(s.b.Overlay4, 100); err != nil {
 			t.Fatal(err)

@@ -40,12 +40,13 @@ type server struct {
 	*lab.Host
 	t      *testing.T
 	etc    string
+	home   string // the operator's working directory
 	daemon *lab.Daemon
 }
 
 func newServers(t *testing.T, n int) (servers []*server) {
 	for _, h := range lab.NewSwitch(t, lab.Link{}).AddHosts(n) {
-		servers = append(servers, &server{Host: h, t: t, etc: t.TempDir()})
+		servers = append(servers, &server{Host: h, t: t, etc: t.TempDir(), home: t.TempDir()})
 	}
 	return servers
 }
@@ -63,7 +64,8 @@ func (s *server) configure(peers ...*server) {
 	s.write(fmt.Sprintf("peers: [%s]\npersist: true\ninterfaces: [{addresses: %s/24}]\n", strings.Join(list, ", "), s.Overlay4))
 }
 
-func (s *server) run(script string) {
+// run returns what the script prints.
+func (s *server) run(script string) (out string) {
 	s.t.Helper()
 	for part := range strings.SplitSeq(regexp.MustCompile(`(?m)^sudo (systemctl .*) ipoibd$`).ReplaceAllString(script, "\x00$1\x00"), "\x00") {
 		switch part {
@@ -78,9 +80,10 @@ func (s *server) run(script string) {
 		default:
 			// The user ipoibd exists only where the package is installed.
 			part = strings.NewReplacer("sudo ", "", "/etc/ipoibd", s.etc, "-g ipoibd", "-g root").Replace(part)
-			s.Run("env", "-C", s.etc, "PATH="+filepath.Dir(lab.Binary(s.t))+":"+os.Getenv("PATH"), "sh", "-ec", part)
+			out += s.Run("env", "-C", s.home, "PATH="+filepath.Dir(lab.Binary(s.t))+":"+os.Getenv("PATH"), "sh", "-ec", part)
 		}
 	}
+	return out
 }
 
 func (s *server) reload() {
@@ -137,6 +140,69 @@ func TestManualAddsAndRemovesAHost(t *testing.T) {
 		t.Errorf("the interface is left:\n%s", links)
 	}
 	wantPing(t, old[1].Host, old[0].Overlay4, true)
+}
+
+func TestManualTurnsEncryptionOnAndRotatesTheKey(t *testing.T) {
+	t.Parallel()
+	servers, on, rotate := newServers(t, 3), examples(t, "Turning encryption on"), examples(t, "Rotating a key")
+	startAll(servers...)
+	a, b := servers[0], servers[1]
+	wantPing(t, a.Host, b.Overlay4, true)
+	ping := a.Start("ping", "-n", "-i0.02", "-w120", b.Overlay4.String())
+
+	shareNewKey := func() string {
+		a.run(on[0])
+		key := a.run("cat key")
+		for _, s := range servers {
+			writeReadable(t, s.home+"/key", key)
+		}
+		return key
+	}
+	inClearText := func() (peers string) {
+		for _, s := range servers {
+			peers += s.run(on[3])
+		}
+		return peers
+	}
+	if inClearText() == "" {
+		t.Error("no peer is listed as in clear text, before there is a key")
+	}
+	shareNewKey()
+	for _, s := range servers {
+		s.run(on[1])
+		s.write(s.run("cat /etc/ipoibd/ipoibd.yaml") + on[2])
+		s.reload()
+	}
+	allEncrypted := func() error {
+		if peers := inClearText(); peers != "" {
+			return fmt.Errorf("in clear text: %s", peers)
+		}
+		return nil
+	}
+	lab.Eventually(t, 20*time.Second, allEncrypted)
+	for _, s := range servers {
+		s.run("sed -i s/prefer/require/ /etc/ipoibd/ipoibd.yaml")
+		s.reload()
+	}
+
+	old, key := a.run("cat /etc/ipoibd/key"), shareNewKey()
+	for step, want := range []string{old + key, key + old, key} {
+		for _, s := range servers {
+			if s.run(rotate[step]); s.run("cat /etc/ipoibd/key") != want {
+				t.Fatalf("step %d leaves the wrong keys", step+1)
+			}
+			time.Sleep(200 * time.Millisecond)
+		}
+	}
+	time.Sleep(5 * time.Second) // until the old key's sessions have ended
+	lab.Eventually(t, 5*time.Second, allEncrypted)
+	ping.Signal(syscall.SIGINT)
+	ping.Wait(5 * time.Second)
+	var sent, answered int
+	_, summary, _ := strings.Cut(ping.Output(), "statistics ---\n")
+	if _, err := fmt.Sscanf(summary, "%d packets transmitted, %d", &sent, &answered); err != nil || answered < sent-1 { // one may be on its way
+		t.Errorf("pings were lost: %s", summary)
+	}
 }
 
 func TestManualRoutesContainersThroughAFirewall(t *testing.T) {

@@ -78,12 +78,12 @@ func (k *keys) advance(now roce.Time) {
 	}
 	k.events = k.guard.Advance(now, k.events[:0])
 	for i := range k.events {
-		k.relay(&k.events[i])
+		k.relay(now, &k.events[i])
 	}
 }
 
 // relay ignores a host that is no longer let in. Its sessions then run out.
-func (k *keys) relay(e *secure.Event) {
+func (k *keys) relay(now roce.Time, e *secure.Event) {
 	first := true
 	for _, l := range k.links {
 		from := l.view.Entry(e.Pair.Index)
@@ -103,7 +103,7 @@ func (k *keys) relay(e *secure.Event) {
 			}
 			l.plane.Signal(l.index, &forward.Signal{From: secure.QP, To: to, Payload: e.Payload})
 		case e.Kind == secure.Abandoned:
-			l.drops[drop.Abandoned]++
+			l.refuse(now, e.Pair.Remote, drop.Abandoned)
 		case e.Kind == secure.Changed:
 			k.report(l, e)
 		}

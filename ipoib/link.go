@@ -39,6 +39,7 @@ type link struct {
 	conns        map[*host.Conn]*forward.Conn
 	nextAudience roce.Time // when it may next be rebuilt
 	drops        drop.Counts
+	refusals     drop.Refusals
 }
 
 func newLink(device Config, index int, instance uint32, seed uint64, plane *forward.Plane, events *eventQueue) *link {

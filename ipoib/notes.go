@@ -54,6 +54,12 @@ func (l *link) take(now roce.Time, n *forward.Note) {
 	l.relay(now)
 }
 
+// refuse counts a drop that its source, which is let in, has to answer for.
+func (l *link) refuse(now roce.Time, source roce.GID, reason drop.Reason) {
+	l.drops[reason]++
+	l.refusals.Note(now, source, reason, true)
+}
+
 // hear reports false if a datagram had to be dropped.
 func (l *link) hear(now roce.Time, n *forward.Note) bool {
 	source := n.QPN
@@ -64,7 +70,7 @@ func (l *link) hear(now roce.Time, n *forward.Note) bool {
 	case !l.view.Carries(n.From):
 		l.drops[drop.NotAllowed]++
 	case !l.hosts.Hear(now, n.From, source):
-		l.drops[drop.TableFull]++
+		l.refuse(now, n.From.Remote, drop.TableFull)
 	default:
 		return true
 	}
@@ -81,8 +87,13 @@ func (l *link) takeMAD(now roce.Time, n *forward.Note) {
 		return
 	}
 	err := l.hosts.ReceiveMAD(now, n.From, n.Data)
-	if l.events.traceMAD(madReceived, n.From.Remote, n.Data, err); err != nil {
-		l.drops[drop.For(err, drop.BadMAD)]++
+	if l.events.traceMAD(madReceived, n.From.Remote, n.Data, err); err == nil {
+		return
+	}
+	if reason := drop.For(err, drop.BadMAD); reason == drop.UnknownConnection { // a few follow any restart
+		l.drops[reason]++
+	} else {
+		l.refuse(now, n.From.Remote, reason)
 	}
 }
 
@@ -102,11 +113,11 @@ func (l *link) takeARP(now roce.Time, n *forward.Note, packet []byte) {
 	case a.Op == frame.InARPRequest || a.Op == frame.InARPReply:
 		s.Greeting, s.Answered = a.Greeting, int(a.Answers)
 	case err != nil || a.Op != frame.ARPRequest && a.Op != frame.ARPReply:
-		l.drops[drop.BadFrame]++
+		l.refuse(now, n.From.Remote, drop.BadFrame)
 		return
 	}
 	if a.SenderLink == (frame.LinkAddr{}) { // only ND may leave it out
-		l.drops[drop.Spoofed]++
+		l.refuse(now, n.From.Remote, drop.Spoofed)
 		return
 	}
 	from, to, ok := l.believe(now, n, &s)
@@ -129,7 +140,7 @@ func (l *link) takeARP(now roce.Time, n *forward.Note, packet []byte) {
 func (l *link) takeND(now roce.Time, n *forward.Note, packet []byte) {
 	m, err := frame.ParseND(packet)
 	if err != nil {
-		l.drops[drop.BadFrame]++
+		l.refuse(now, n.From.Remote, drop.BadFrame)
 		return
 	}
 	s := host.Statement{Addr: m.Link, Answer: m.Advertisement && m.Solicited}
@@ -158,7 +169,7 @@ func (l *link) believe(now roce.Time, n *forward.Note, s *host.Statement) (neigh
 	}
 	speaker, ok := l.hosts.ReceiveStatement(now, n.From, s)
 	if !ok {
-		l.drops[drop.Spoofed]++
+		l.refuse(now, n.From.Remote, drop.Spoofed)
 	}
 	return neigh.Sender{Host: neigh.HostID(speaker.Host), Addr: speaker.Addr, Self: l.voice.self(n.From.Local)}, speaker.To, ok
 }

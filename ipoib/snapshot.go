@@ -76,6 +76,7 @@ func modeOf(connected bool) Mode {
 func (v snapshot) ofInterface(tally *forward.Tally) InterfaceStatus {
 	l, ud := v.link, v.link.voice.ud
 	tally.Drops.Add(&l.drops)
+	tally.Refusals.Add(&l.refusals)
 	tally.Drops[drop.TableFull] += l.neighbors.Refused()
 	s := InterfaceStatus{
 		Name: l.config.Name, LinkAddr: l.voice.self(roce.GID{}).String(), MTU: l.mtu, Mode: modeOf(!l.config.Datagram),

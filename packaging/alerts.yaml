@@ -27,6 +27,10 @@ groups:
             or label_replace(up{job="ipoibd"} == 0, "peer", "$1", "instance", `\[?(.*?)\]?:[0-9]+`)
           )
 
+      # The daemons that others see to have no key. IpoibdNotEncrypted speaks for them.
+      - record: ipoibd:keyless_daemon
+        expr: group by (job, instance) (ipoibd:scraped_peer and on (job, peer) ipoibd_peer_clear_text == 1)
+
       # The other listed peers that a daemon cannot reach: 1 if it still hears them, else 0.
       # A peer that was merely discovered may leave when it likes.
       - record: ipoibd:failing_peer
@@ -34,6 +38,7 @@ groups:
           ((ipoibd_peer_up == 0 or ipoibd_peer_up and ipoibd_peer_reachable == 0) and ipoibd_peer_listed == 1)
           unless on (job, peer) ipoibd:stopped_peer
           unless (ipoibd_peer_wrong_key == 1 or ipoibd_peer_clear_text == 1)
+          unless on (job, instance) ipoibd:keyless_daemon
           unless on (job, instance, device) ipoibd_state_id != 4
 
       # Of those, the ones that are known to be running.
@@ -196,6 +201,7 @@ groups:
       - alert: IpoibdBadPackets
         expr: |
           sum without (direction, reason) (rate(ipoibd_dropped_packets_total{reason=~"wrong_path|unexpected_opcode|invalid_request|bad_mad|bad_frame|bad_offload|gid_mismatch"}[5m])) > 0
+          unless on (job, instance) ipoibd:keyless_daemon
           unless on (job, instance, device) ipoibd:failing_peer
         for: 15m
         labels: {severity: info}

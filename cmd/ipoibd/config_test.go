@@ -78,6 +78,9 @@ func TestLinesForTheJournalCarryTheirPriority(t *testing.T) {
 		text, _ := io.ReadAll(r)
 		return string(text)
 	}
+	if log := logOf("check", "--quiet", "--config", "/absent"); !strings.HasPrefix(log, "<3>") {
+		t.Errorf("the cause of a failed reload is no error in the journal: %s", log)
+	}
 	// The name is that of a device which is no TUN, so the daemon warns and then fails.
 	for format, want := range map[string][2]string{
 		"console": {"<4>WARN --pkey", "\n<3>ipoibd: "},

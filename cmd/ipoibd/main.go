@@ -63,7 +63,7 @@ func main() {
 	}
 	if !errors.Is(err, errReported) {
 		stderr := logging.NewQueue(os.Stderr) // so that a signal ends the wait for a full pipe
-		printError(stderr, err)
+		printFailure(stderr, err)
 		flush(ctx, stderr)
 	}
 	if _, ok := errors.AsType[usageError](err); ok {

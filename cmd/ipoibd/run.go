@@ -58,7 +58,7 @@ func (c *runCmd) Run(ctx context.Context, hup hangups) error {
 	return err
 }
 
-// printFailure is printError for the daemon, whose stderr may be the journal.
+// printFailure is printError for the last words of a command, whose stderr may be the journal.
 func printFailure(w io.Writer, err error) {
 	var line strings.Builder
 	if logging.ToJournal() {

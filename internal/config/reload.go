@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"ipoibd/internal/fib"
 	"ipoibd/internal/secure"
 )
 
@@ -65,6 +66,7 @@ func (c Config) Changes(applied Config) []string {
 	}
 	for n, i := range c.Interfaces {
 		all = append(all, changes(interfaceSettings, &i, &applied.Interfaces[n], i.Name+".")...)
+		all = append(all, listChange(i.Name+".routes", routeWords(i.Routes), routeWords(applied.Interfaces[n].Routes))...)
 	}
 	return all
 }
@@ -73,14 +75,34 @@ func changes[T any](settings []setting[T], before, after *T, prefix string) (lin
 	for _, s := range settings {
 		old, now := s.show(before), s.show(after)
 		if s.isList {
-			if edits := slices.Concat(missing("+", now, old), missing("-", old, now)); edits != nil {
-				lines = append(lines, prefix+s.key+": "+strings.Join(edits, " "))
-			}
+			lines = append(lines, listChange(prefix+s.key, old, now)...)
 		} else if !slices.Equal(old, now) {
 			lines = append(lines, fmt.Sprintf("%s%s: %s to %s", prefix, s.key, strings.Join(old, " "), strings.Join(now, " ")))
 		}
 	}
 	return lines
+}
+
+// listChange returns one line, or none if the lists have the same items.
+func listChange(key string, old, now []string) []string {
+	if edits := slices.Concat(missing("+", now, old), missing("-", old, now)); edits != nil {
+		return []string{key + ": " + strings.Join(edits, " ")}
+	}
+	return nil
+}
+
+func routeWords(routes []fib.Static) (words []string) {
+	for _, r := range routes {
+		parts := []string{r.To.String()}
+		for _, gateway := range r.Via {
+			parts = append(parts, "via", gateway.String())
+		}
+		if r.Metric != 0 {
+			parts = append(parts, fmt.Sprint("metric ", r.Metric))
+		}
+		words = append(words, strings.Join(parts, " "))
+	}
+	return words
 }
 
 // missing marks the first few words that are not in the other list, and counts the rest.

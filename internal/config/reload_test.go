@@ -60,6 +60,9 @@ func TestChanges(t *testing.T) {
 	for next, want := range map[string][]string{
 		"peers: c b a\nport: 1":                      nil,
 		"peers: a c d\ndscp: EF\ndcqcn: {gain: 0.5}": {"dscp: 0 to 46", "dcqcn.gain: " + plain(running.DCQCN.Gain) + " to 0.5", "ib0.peers: +d -b"},
+
+		"peers: a b c\ninterfaces: [{routes: [{to: 10.0.0.0/8, via: 198.51.100.2, metric: 5}]}]": {"ib0.routes: +10.0.0.0/8 via 198.51.100.2 metric 5"},
+
 		"peers: a b c 0a 1a 2a 3a 4a 5a 6a 7a 8a 9a": {"ib0.peers: +0a +1a +2a +3a +4a +5a +6a +7a (+2 more)"},
 	} {
 		applied, _ := running.Reload(mustParse(t, next, Flags{}))

@@ -95,7 +95,7 @@ func (l *link) faultOf(p Peer) fault {
 		}
 	}
 	switch {
-	case p.OneWay():
+	case p.OneWay(), l.refuses(p.Address, "handshake_abandoned"): // under a key, that is all it can send
 		return fault{Fail, "heard, but not answering: packets from this host to there are lost, and those from there arrive", oneWayFix(l.port)}
 	case !p.Listed:
 		return fault{}
