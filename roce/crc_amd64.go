@@ -10,7 +10,7 @@ const foldStride = 128
 var canFold = cpu.X86.HasAVX2 && cpu.X86.HasPCLMULQDQ && hasVPCLMULQDQ()
 
 // foldWider lets foldPacket use 512-bit registers.
-var foldWider = cpu.X86.HasAVX512VPCLMULQDQ
+var foldWider = cpu.X86.HasAVX512VPCLMULQDQ //nolint:unused // only the assembly reads it
 
 // foldConstants are the multipliers that carry a 128-bit block forward by 128,
 // 256, 512, 768 and 1024 bits, then those of the final reduction, and last 2048 bits.
