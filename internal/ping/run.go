@@ -38,6 +38,8 @@ type Plan struct {
 	// Interval is the time that a round takes, and Timeout the wait for each answer.
 	Interval, Timeout time.Duration
 	Class             roce.TrafficClass
+	// Burst sends every request at once, which saves a short run its wake-ups.
+	Burst bool
 }
 
 // A request is an echo that may still be answered.
@@ -68,7 +70,10 @@ func Run(ctx context.Context, plan Plan, inbox *Inbox, report func(Echo)) error 
 		return err
 	}
 	gap := max(r.Interval/time.Duration(r.perRound()), minGap)
-	timer := time.NewTimer(0)
+	for r.Burst && r.unsent() {
+		r.send()
+	}
+	timer := time.NewTimer(r.pause(time.Now()))
 	defer timer.Stop()
 	for due := time.Now(); r.unsent() || len(r.waiting) > 0; {
 		select {

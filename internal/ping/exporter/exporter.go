@@ -1,6 +1,6 @@
 // Package exporter serves pings to Prometheus at /probe, in the manner of the
-// blackbox exporter. A scrape costs a socket and three requests, and nothing is
-// kept from one to the next.
+// blackbox exporter. A scrape costs a socket and three requests, and only the
+// route is kept from one to the next.
 package exporter
 
 import (
@@ -13,6 +13,7 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -27,9 +28,8 @@ import (
 )
 
 const (
-	requests        = 3
-	requestInterval = 5 * time.Millisecond
-	answerTimeout   = time.Second
+	requests      = 3
+	answerTimeout = time.Second
 
 	// A scrape ends within maxScrape, or sooner by scrapeMargin than Prometheus gives up.
 	maxScrape    = 4500 * time.Millisecond
@@ -37,6 +37,8 @@ const (
 
 	scrapesPerSecond = 200
 	scrapeBurst      = 100
+
+	maxSources = 8192
 )
 
 // A Policy says whom to ask, and from where. It does not change once set.
@@ -49,6 +51,32 @@ type Policy struct {
 	Binds []hostnet.Bind
 	Port  uint16
 	DSCP  config.DSCP // for a scrape that names none
+
+	// sources saves asking the kernel at each scrape. A change of route brings a new policy.
+	mu      sync.Mutex
+	sources map[netip.Addr]hostnet.Address
+}
+
+// source returns the address from which to ask a host, or zero if there is no route.
+func (p *Policy) source(to netip.Addr) hostnet.Address {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if from, ok := p.sources[to]; ok {
+		return from
+	}
+	binds, listed := p.Peers[to.WithZone("")]
+	if !listed {
+		binds = p.Binds
+	}
+	from, ok := p.Host.Source(binds, to)
+	if !ok {
+		return hostnet.Address{}
+	}
+	if p.sources == nil || len(p.sources) == maxSources {
+		p.sources = make(map[netip.Addr]hostnet.Address)
+	}
+	p.sources[to] = from
+	return from
 }
 
 // An Exporter is the handler of /probe.
@@ -119,7 +147,7 @@ func (e *Exporter) scrape(r *http.Request) (*result, error) {
 	defer e.desk.Hub.Remove(inbox)
 	plan := ping.Plan{
 		Targets: []ping.Target{target}, Rounds: requests, SourcePorts: 1, Class: roce.ClassOf(uint8(dscp)) | roce.ECT0,
-		Interval: requestInterval, Timeout: min(answerTimeout, time.Until(deadline)-requests*requestInterval),
+		Burst: true, Timeout: min(answerTimeout, time.Until(deadline)),
 	}
 	out := &result{ipv6: to.Is6()}
 	err = ping.Run(r.Context(), plan, inbox, out.Add)
@@ -180,17 +208,11 @@ func (p *Policy) allows(a netip.Addr) bool {
 
 // aim chooses the address from which to ask a host, and listens there.
 func (e *Exporter) aim(p *Policy, to netip.Addr) (ping.Target, error) {
-	binds, listed := p.Peers[to.WithZone("")]
-	if !listed {
-		binds = p.Binds
-	}
-	t := ping.Target{To: netip.AddrPortFrom(to, p.Port)}
-	from, ok := p.Host.Source(binds, to)
-	if !ok {
+	t := ping.Target{To: netip.AddrPortFrom(to, p.Port), From: p.source(to)}
+	if !t.From.IP().IsValid() {
 		return t, nil
 	}
-	t.From = from
-	return t, e.desk.Hear(from)
+	return t, e.desk.Hear(t.From)
 }
 
 // Prepare listens toward each allowed prefix and one peer now, rather than at
