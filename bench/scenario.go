@@ -13,6 +13,7 @@ import (
 func scenarios() []scenario {
 	return slices.Concat(
 		speedScenarios(),
+		encryptedScenarios(),
 		clusterScenarios(),
 		routingScenarios(),
 		costScenarios(),
