@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"ipoibd/internal/lab"
+	"ipoibd/internal/secure"
 )
 
 var soakTime = flag.Duration("soak", 30*time.Minute, "how long TestSoakDaemons runs; at least a minute")
@@ -29,6 +30,12 @@ var soakGauges = []struct {
 // One daemon runs throughout, under TCP in both directions and 1 % frame loss.
 // Its peer is restarted every few seconds, by SIGKILL and SIGTERM in turn.
 func TestSoakDaemons(t *testing.T) {
+	t.Run("clear text", func(t *testing.T) { soakDaemons(t) })
+	t.Run("with a key", func(t *testing.T) { soakDaemons(t, "--key-file", savedFile(t, secure.GenerateKey())) })
+}
+
+func soakDaemons(t *testing.T, flags ...string) {
+	t.Parallel()
 	const cycle = 5 * time.Second
 	if *soakTime < time.Minute {
 		t.Fatal("-soak must be at least a minute")
@@ -41,7 +48,7 @@ func TestSoakDaemons(t *testing.T) {
 		h.Sysctl("net.ipv4.tcp_congestion_control", "reno")
 	}
 	loss := sw.Drop(lab.RoCE + " " + lab.Percent(1))
-	survivor, peer := lab.Connect(a, b, "--connections", "2", "--max-rate", "10mbit")
+	survivor, peer := lab.Connect(a, b, append(flags, "--connections", "2", "--max-rate", "10mbit")...)
 	streams := []*lab.Stream{a.Stream(b, b.Overlay4), b.Stream(a, a.Overlay4)}
 
 	samples := make([][]float64, len(soakGauges))
