@@ -36,7 +36,11 @@ func (d *desk) want(pair Pair) {
 	defer d.leave(d.enter())
 	if p := d.guard.peerFor(d.now, pair, maxPeers); p != nil {
 		p.nudged.set(d.now)
-		d.seek(p)
+		if p.sending() == nil || p.inDoubt() || !p.heard.within(d.now, answeringLimit) || d.guard.doubts.Take(d.now, doubtRate, 1) {
+			d.seek(p)
+		} else {
+			d.guard.schedule(d.now, p)
+		}
 	}
 }
 

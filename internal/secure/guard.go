@@ -21,8 +21,13 @@ const (
 	handshakeRest = 10 * time.Millisecond
 )
 
-// handshakeRate is about half of a core.
-var handshakeRate = limit.Rate{PerSecond: 2000, Burst: 500}
+var (
+	// handshakeRate is a small part of a core.
+	handshakeRate = limit.Rate{PerSecond: 2000, Burst: 500}
+	// doubtRate bounds the sessions that mere silence puts to the test. When many
+	// peers are slow at once the cause is overload, which handshakes would feed.
+	doubtRate = limit.Rate{PerSecond: 2, Burst: 8}
+)
 
 // Policy is what the operator decides.
 type Policy struct {
@@ -72,12 +77,12 @@ type Guard struct {
 	peers  table
 	own    ownSecrets
 
-	mu         sync.Mutex
-	world      World
-	self       mark // with the last stamp given
-	timers     timer.Heap[*peer]
-	handshakes limit.Bucket
-	restUntil  roce.Time
+	mu                 sync.Mutex
+	world              World
+	self               mark // with the last stamp given
+	timers             timer.Heap[*peer]
+	handshakes, doubts limit.Bucket
+	restUntil          roce.Time
 }
 
 // NewGuard returns a guard with no sessions.

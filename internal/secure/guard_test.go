@@ -210,3 +210,43 @@ func TestABeaconBringsStrangersTogether(t *testing.T) {
 	b.want("afterwards", a.seal(group), nil)
 	b.want("the beacon again", r.first(beaconType), ErrReplayed)
 }
+
+// Overload looks like this. Handshakes that displaced each other would never end.
+func TestCrossedHandshakesEndOnASlowPath(t *testing.T) {
+	for _, delay := range []time.Duration{200 * ms, time.Second, 3 * time.Second} {
+		r := newRig(t, 2)
+		a, b := r.hosts[0], r.hosts[1]
+		for r.delay = delay; a.state(b) != Encrypted || b.state(a) != Encrypted; r.run(latency) {
+			a.seal(b.gid)
+			if b.seal(a.gid); r.now.Sub(0) > 2*time.Second+4*delay {
+				t.Fatalf("no session with a delay of %v", delay)
+			}
+		}
+		if n := a.events[Abandoned] + b.events[Abandoned]; n > 0 {
+			t.Errorf("%d handshakes were in vain", n)
+		}
+	}
+}
+
+func TestManySlowPeersDrawFewHandshakes(t *testing.T) {
+	r := newRig(t, 41)
+	hub := r.hosts[0]
+	for _, h := range r.hosts[1:] {
+		hub.meet(h, time.Second)
+	}
+	r.run(time.Second)
+	r.sent, r.delay = nil, 5*time.Second
+	for range 30 {
+		for _, h := range r.hosts[1:] {
+			hub.seal(h.gid)
+		}
+		r.run(100 * ms)
+	}
+	troubled := map[roce.GID]bool{}
+	for _, p := range r.sent {
+		troubled[p.path.Dst] = true
+	}
+	if len(troubled) == 0 || len(troubled) > 16 {
+		t.Errorf("%d of 40 peers were tested within 3 s", len(troubled))
+	}
+}

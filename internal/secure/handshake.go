@@ -1,6 +1,7 @@
 package secure
 
 import (
+	"crypto/ecdh"
 	"fmt"
 	"io"
 	"slices"
@@ -13,7 +14,25 @@ import (
 // This file is all that knows of Noise. Another handshake, such as one with a
 // certificate for each host, would have to yield an agreement and nothing more.
 
-var suite = noise.NewCipherSuite(noise.DH25519, noise.CipherAESGCM, noise.HashSHA256)
+// x25519 is [noise.DH25519] for one handshake. It keeps its key, which the
+// library would derive again for each use, at twice the cost.
+type x25519 struct{ key *ecdh.PrivateKey }
+
+func (x *x25519) GenerateKeypair(random io.Reader) (noise.DHKey, error) {
+	var private secret
+	if _, err := io.ReadFull(random, private[:]); err != nil {
+		return noise.DHKey{}, err
+	}
+	x.key = must(ecdh.X25519().NewPrivateKey(private[:]))
+	return noise.DHKey{Private: private[:], Public: x.key.PublicKey().Bytes()}, nil
+}
+
+func (x *x25519) DH(_, public []byte) ([]byte, error) {
+	return x.key.ECDH(must(ecdh.X25519().NewPublicKey(public)))
+}
+
+func (*x25519) DHLen() int     { return noise.DH25519.DHLen() }
+func (*x25519) DHName() string { return noise.DH25519.DHName() }
 
 const (
 	instanceLen = 8
@@ -30,7 +49,7 @@ type agreement struct {
 }
 
 func startNoise(random io.Reader, k Key, initiates bool, initiator, responder roce.GID, origin mark) *noise.HandshakeState {
-	psk := k.derived().psk
+	psk, suite := k.derived().psk, noise.NewCipherSuite(new(x25519), noise.CipherAESGCM, noise.HashSHA256)
 	return must(noise.NewHandshakeState(noise.Config{
 		CipherSuite: suite, Pattern: noise.HandshakeNN, Random: random, Initiator: initiates, PresharedKey: psk[:],
 		Prologue: slices.Concat([]byte(protocol), initiator[:], responder[:], origin.encode()),

@@ -163,9 +163,6 @@ func (p *peer) add(s *session) {
 	old := p.unconfirmed(s.initiator)
 	p.sessions = append(slices.DeleteFunc(p.sessions, func(o *session) bool { return o == old }), s)
 	p.publish()
-	if p.attempt != nil {
-		p.attempt.retired = true // the peer may now know of a later stamp
-	}
 }
 
 // confirm also reports whether s shows that a run of the peer has ended.
@@ -181,7 +178,9 @@ func (p *peer) confirm(now roce.Time, s *session) (ended instance, restarted boo
 	if p.opened = p.opened || old == nil || restarted || p.lost(now); old == nil || restarted {
 		p.secrets = heldSecrets{}
 	}
-	s.confirm()
+	if s.confirm(); p.attempt != nil {
+		p.attempt.retired = true // the peer may now know of a later stamp
+	}
 
 	// What an earlier run of the peer sealed must not open any more.
 	kept := 1

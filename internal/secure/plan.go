@@ -13,7 +13,7 @@ const (
 	wantedRetry  = time.Second
 	renewalRetry = 5 * time.Second
 	offerRetry   = 30 * time.Second
-	// confirmWait is how long a handshake of ours that is half done holds back
+	// confirmWait is the least that a handshake of ours that is half done holds back
 	// another. One that we have answered holds back nothing: it may be a replay.
 	confirmWait = time.Second
 	// doubtLimit is how long a hello may go unanswered before the session counts as lost.
@@ -82,7 +82,7 @@ func initiateAt(now roce.Time, p *peer, prefer bool) roce.Time {
 	earliest, s := now, p.sending()
 	for _, half := range p.sessions {
 		if half.initiator && !half.confirmed.Load() {
-			earliest = max(earliest, half.made.Add(confirmWait))
+			earliest = max(earliest, half.made.Add(half.patience))
 		}
 	}
 	at := roce.Never
@@ -115,13 +115,16 @@ func askAt(now roce.Time, p *peer, s *session, generation uint32) roce.Time {
 		if !s.initiator {
 			return roce.Never
 		}
+		if sending := p.sending(); sending != nil && sending.revoked {
+			return s.asking.next(firstRetry)
+		}
 	case s != p.sending():
 		return roce.Never
 	case p.inDoubt() && !p.lost(now):
+		return s.asking.next(firstRetry)
 	case s.revoked || s.answered >= generation:
 		return roce.Never
-	}
-	if s.asking.tries < quickQuestions {
+	case generation > 1 && s.asking.tries < quickQuestions:
 		return s.asking.next(firstRetry)
 	}
 	return s.asking.next(renewalRetry)

@@ -29,14 +29,23 @@ type rig struct {
 	random *rand.ChaCha8
 	hosts  []*host
 	// sent has every key message so far, and lose decides the fate of each.
-	sent, underWay []parcel
-	lose           func(*parcel) bool
+	sent     []parcel
+	underWay []flight
+	lose     func(*parcel) bool
+	// delay is added to the latency.
+	delay time.Duration
 }
 
 // parcel is a packet from its BTH to its pad or trailer.
 type parcel struct {
 	path roce.Path
 	data []byte
+}
+
+// flight is a parcel on its way.
+type flight struct {
+	parcel
+	due roce.Time
 }
 
 func (p *parcel) is(t messageType) bool {
@@ -129,8 +138,10 @@ func (h *host) meet(o *host, limit time.Duration) {
 
 func (r *rig) run(d time.Duration) {
 	for end := r.now.Add(d); r.now < end; r.now = r.now.Add(latency) {
-		arriving := r.underWay
-		r.underWay = nil
+		var arriving []parcel
+		for ; len(r.underWay) > 0 && r.underWay[0].due <= r.now; r.underWay = r.underWay[1:] {
+			arriving = append(arriving, r.underWay[0].parcel)
+		}
 		for _, h := range r.hosts {
 			for _, p := range arriving {
 				if p.path.Dst == h.gid || p.path.Dst == group && p.path.Src != h.gid {
@@ -153,7 +164,7 @@ func (h *host) advance() {
 			}
 			p := encode(nil, roce.Path{Src: h.gid, Dst: e.Pair.Remote}, QP.Packet(roce.QP1, e.Payload))
 			if h.sent = append(h.sent, *p); !h.lose(p) {
-				h.underWay = append(h.underWay, *p)
+				h.underWay = append(h.underWay, flight{*p, h.now.Add(h.delay)})
 			}
 		}
 	}

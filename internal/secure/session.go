@@ -38,6 +38,8 @@ type session struct {
 	initiator bool
 	revoked   bool
 	made, end roce.Time
+	// patience is how long an initiator waits to have it confirmed, before it starts again.
+	patience time.Duration
 	// response is kept by a responder until it is known to have arrived.
 	response *message
 

@@ -59,7 +59,7 @@ func (t *turn) emit(e Event) {
 func (t *turn) send(m *message) {
 	p := t.peer
 	answering := isGroup(p.pair.Remote) || m.kind() == responseType || !p.lost(t.now) && p.heard.within(t.now, answeringLimit)
-	if s := p.unconfirmed(true); s != nil && t.now.Sub(s.made) < confirmWait {
+	if s := p.unconfirmed(true); s != nil && t.now.Sub(s.made) < s.patience {
 		answering = true
 	}
 	t.emit(Event{Kind: Send, Payload: m[:], Answering: answering})
@@ -103,7 +103,9 @@ func (t *turn) finish() {
 	t.spend()
 	p.attempt = nil
 	if agreed, err := a.finish(response); err == nil {
-		p.add(newSession(t.now, agreed, nil))
+		s := newSession(t.now, agreed, nil)
+		s.patience = min(confirmWait+2*t.now.Sub(a.made), attemptLife)
+		p.add(s)
 	} else {
 		t.emit(Event{Kind: Abandoned})
 	}
