@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -25,4 +26,23 @@ func TestPingPassesABulkStreamOnASlowLink(t *testing.T) {
 	if n := bulk.Received(); n < 300_000 {
 		t.Errorf("the stream carried only %d bytes meanwhile", n)
 	}
+}
+
+// A window that took jitter for its own queue would stay at about 50 KiB here.
+func TestTheWindowOpensOnAJitteryPath(t *testing.T) {
+	t.Parallel()
+	s := lab.NewSwitch(t, lab.Link{NoOffloads: true})
+	a, b := s.AddHost(), s.AddDistantHost(lab.Delay{Min: 5 * time.Millisecond, Max: 15 * time.Millisecond})
+	onA, _ := lab.Connect(a, b)
+	s.Shape(b.Port, "50mbit", 200_000)
+	bulk := a.Stream(b, b.Overlay4)
+
+	lab.Eventually(t, 2*patience, func() error {
+		c := peerOf(t, onA, b.IPv4).Connections
+		if len(c) != 1 || c[0].RTTSeconds < 0.01 || c[0].WindowBytes < 150<<10 {
+			return fmt.Errorf("want a round trip of 10 ms or more and a window of 150 KiB, have %+v", c)
+		}
+		return nil
+	})
+	must(t, bulk.Stop())
 }

@@ -39,6 +39,8 @@ type Config struct {
 	// Window is how many payload bytes one worker's socket can hold. It bounds
 	// what a peer is allowed to have in flight. Zero means no bound.
 	Window int
+	// WallClock times the measurements of congestion control. It may be nil.
+	WallClock rc.Clock
 	// Seed decides every random choice. It must differ from one start to the
 	// next: peers recognise a restart by it.
 	Seed  uint64

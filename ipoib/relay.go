@@ -82,7 +82,7 @@ func (l *link) connConfig(c *host.Conn) *forward.ConnConfig {
 	return &forward.ConnConfig{MTU: c.MTU - frame.HeaderLen, Offload: c.Features.Has(cm.FeatureOffload), Activity: &c.Activity, RC: rc.Config{
 		Path: c.Header, PKey: l.config.PKey, LocalQPN: c.LocalQPN, RemoteQPN: c.RemoteQPN,
 		SendPSN: c.SendPSN, ReceivePSN: c.ReceivePSN, PathMTU: c.PathMTU, MaxReceive: l.mtu + frame.HeaderLen,
-		AckTimeout: c.AckTimeout, Retries: c.Retries, RNRRetries: c.RNRRetries,
+		AckTimeout: c.AckTimeout, Retries: c.Retries, RNRRetries: c.RNRRetries, WallClock: l.device.WallClock,
 		Selective: c.Extended, Interleave: c.Features.Has(cm.FeatureInterleave), NeverRNR: c.Linux || c.RNRRetries == 0, Window: window,
 	}}
 }

@@ -110,7 +110,7 @@ func (rq *requester) acknowledge(now roce.Time, acked int, r run) {
 	if d.packets == 0 {
 		return
 	}
-	rq.window.delivered(now, d.packets, d.order, f.order, rtt)
+	rq.window.delivered(now, d.packets, d.order, f.order, rtt, rq.rtt.smoothed)
 	if rq.Selective {
 		rq.loss.arrived = max(rq.loss.arrived, d.order)
 		if rq.loss.reach > 0 || d.order == rq.loss.tailOrder && f.count > 0 {

@@ -50,10 +50,18 @@ type Config struct {
 	// to have it dropped.
 	Mark func(msg []byte) bool
 
+	// WallClock lets connections that share a bottleneck measure their paths at the
+	// same moments, even from different hosts. If it is nil, they go by the time
+	// that they are given.
+	WallClock Clock
+
 	// Pool and Counters may be shared by the QPs of one goroutine.
 	Pool     *Pool
 	Counters *Counters
 }
+
+// Clock tells the time of day.
+type Clock interface{ Now() time.Time }
 
 // Status is a connection's view of its path.
 type Status struct {

@@ -160,8 +160,7 @@ func TestFabricBesideLossBasedTCP(t *testing.T) {
 	t.Parallel()
 	for _, senders := range []int{1, 4} {
 		model(t, shallowQueue, func(t *testing.T, f *fabric) {
-			tcp := lossBasedFlow{window: 10}
-			tcp.send(f)
+			tcp := f.bareTCP()
 			f.run(time.Second)
 			for range senders {
 				f.connect()
@@ -204,7 +203,7 @@ func TestFabricRouteGrowsLonger(t *testing.T) {
 		f.connect()
 		f.run(time.Second)
 		f.delay = 10 * ms
-		f.run(5 * time.Second)
+		f.run(3 * time.Second)
 		if rate := f.run(time.Second)[0]; rate < 160*Mbit {
 			t.Errorf("%d Mbit/s: the new distance is still taken for a queue", rate/Mbit)
 		}

@@ -6,8 +6,8 @@
 // of order and resends only those that were lost. An [RDMA] adds READ and
 // WRITE to a standard QP.
 //
-// The package does no I/O, starts no goroutine, takes no lock, reads no clock,
-// and imports only roce. Its caller drives each QP:
+// The package does no I/O, starts no goroutine, takes no lock, reads no clock
+// but the one it is given, and imports only roce. Its caller drives each QP:
 //
 //	qp.Receive(now, packet, ce)      // for each packet, then qp.Next until nil
 //	qp.Send(now, message)            // for each message

@@ -26,8 +26,10 @@ type fabric struct {
 	spare  [][]byte
 	conns  []*conn
 
+	arrivals   [2]roce.Time // of the last frame in each direction
 	portFreeAt roce.Time
-	queued     int // bytes at the port
+	queuedTime float64 // the integral of queued, in byte-nanoseconds
+	queued     int     // bytes at the port
 	peakQueued int
 	carried    int // bytes that have left the port
 	drops      int // for lack of buffer
@@ -42,8 +44,10 @@ type fabricConfig struct {
 	port    Rate          // the bottleneck
 	buffer  int           // of the port
 	delay   time.Duration // each way
+	jitter  time.Duration // up to this much more, in order
 	loss    float64       // each way
 	wake    time.Duration // a host reacts after up to this long
+	skew    time.Duration // wall clocks are up to this far ahead
 	maxRate Rate
 	window  int
 	mark    func(f *fabric, size int) bool
@@ -61,6 +65,7 @@ type conn struct {
 	sent, received   uint64 // messages
 	goodput          int    // bytes
 	pings            []time.Duration
+	tcp              *tcpFlow // if set, it makes the messages
 
 	nic     []frame
 	nicLen  int
@@ -106,6 +111,7 @@ func (f *fabric) newHost(c *conn, cfg Config) *host {
 	h := &host{conn: c, pool: NewPool(32 << 20), wakeAt: roce.Never}
 	cfg.Pool, cfg.Counters, cfg.MaxRate = h.pool, &h.counters, f.maxRate
 	cfg.Window = f.window
+	cfg.WallClock = hostClock{f, time.Duration(f.rng.Int64N(int64(f.skew) + 1))}
 	h.qp = New(f.now, cfg)
 	h.turn = func() {
 		if h.wakeAt == f.now { // else an earlier wake-up has replaced this one
@@ -114,6 +120,13 @@ func (f *fabric) newHost(c *conn, cfg Config) *host {
 	}
 	return h
 }
+
+type hostClock struct {
+	f     *fabric
+	ahead time.Duration
+}
+
+func (c hostClock) Now() time.Time { return time.Unix(0, int64(c.f.now.Add(c.ahead))) }
 
 func (f *fabric) wakeUp(h *host, at roce.Time) {
 	if at >= h.wakeAt {
@@ -142,7 +155,7 @@ func (f *fabric) runHost(h *host) {
 			m.Flow = bulkFlow
 			binary.BigEndian.PutUint64(m.Data, c.sent)
 			if h.qp.Send(f.now, m); h.counters.DroppedQueueFull > 0 {
-				f.t.Fatal("a connection with a pool to itself was refused memory")
+				f.t.Fatalf("a connection with a pool to itself was refused memory at %v: %+v, stalled for %v", time.Duration(f.now), h.qp.Status(), h.qp.Stalled(f.now))
 			}
 		}
 		more = h.qp.Transmit(f.now, f.batch, 32<<10)
@@ -181,6 +194,8 @@ func (f *fabric) receive(h *host, fr frame) {
 		c, n := h.conn, binary.BigEndian.Uint64(m.Data)
 		if len(m.Data) == 8 {
 			c.pings = append(c.pings, f.now.Sub(roce.Time(n)))
+		} else if c.tcp != nil {
+			c.tcp.arrive(n)
 		} else if c.received++; n != c.received {
 			f.t.Fatalf("message %d arrived in place of %d", n, c.received)
 		}
@@ -261,6 +276,7 @@ func (f *fabric) enqueue(size int, left func()) bool {
 	f.queued += size
 	f.peakQueued = max(f.peakQueued, f.queued)
 	f.portFreeAt = max(f.portFreeAt, f.now).Add(serialization(size, f.port))
+	f.queuedTime += float64(size) * float64(f.portFreeAt.Sub(f.now))
 	f.at(f.portFreeAt, func() {
 		f.queued -= size
 		f.carried += size
@@ -273,10 +289,20 @@ func (f *fabric) propagate(to *host, fr frame) {
 	if f.rng.Float64() < f.loss {
 		return
 	}
-	f.at(f.now.Add(f.delay), func() {
+	f.cross(to == to.conn.sender, func() {
 		to.inbox = append(to.inbox, fr)
 		f.wakeUp(to, f.now)
 	})
+}
+
+// cross calls arrive when something that sets out now has crossed the path.
+func (f *fabric) cross(back bool, arrive func()) {
+	last := &f.arrivals[0]
+	if back {
+		last = &f.arrivals[1]
+	}
+	*last = max(*last, f.now.Add(f.delay+time.Duration(f.rng.Int64N(int64(f.jitter)+1))))
+	f.at(*last, arrive)
 }
 
 // red marks as a DCQCN switch does: with a probability that rises to pMax
@@ -301,39 +327,9 @@ func policer(rate Rate, burst float64) func(*fabric, int) bool {
 	}
 }
 
-// lossBasedFlow shares the port like CUBIC on a short path: it grows until the
-// queue overflows, then gives up 30 %.
-type lossBasedFlow struct {
-	window   float64
-	inFlight int
-	calmAt   roce.Time
-	goodput  int
-}
-
-func (l *lossBasedFlow) send(f *fabric) {
-	const frameSize = 1514
-	for ; float64(l.inFlight) < l.window; l.inFlight++ {
-		acked := func() {
-			l.inFlight--
-			l.goodput += frameSize
-			l.window += 0.53 / l.window
-			l.send(f)
-		}
-		if f.enqueue(frameSize, func() { f.at(f.now.Add(2*f.delay), acked) }) {
-			continue
-		}
-		f.at(f.portFreeAt.Add(2*f.delay), func() {
-			if l.inFlight--; f.now >= l.calmAt {
-				l.window, l.calmAt = max(0.7*l.window, 2), f.now.Add(2*f.portFreeAt.Sub(f.now))
-			}
-			l.send(f)
-		})
-	}
-}
-
 // run advances the clock by d, and returns each connection's goodput over it.
 func (f *fabric) run(d time.Duration) []Rate {
-	f.carried, f.drops, f.pauses, f.peakQueued = 0, 0, 0, 0
+	f.carried, f.drops, f.pauses, f.peakQueued, f.queuedTime = 0, 0, 0, 0, 0
 	for _, c := range f.conns {
 		c.goodput, c.pings = 0, nil
 	}
@@ -350,6 +346,11 @@ func (f *fabric) run(d time.Duration) []Rate {
 		rates[i] = rateOf(c.goodput, d)
 	}
 	return rates
+}
+
+// meanQueue returns the port's mean delay in the last run, which took d.
+func (f *fabric) meanQueue(d time.Duration) time.Duration {
+	return serialization(int(f.queuedTime/float64(d)), f.port).Round(10 * us)
 }
 
 func (f *fabric) at(at roce.Time, do func()) {

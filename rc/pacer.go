@@ -11,7 +11,7 @@ const (
 	// pacerBurst is how much sending time the pacer gathers before it wakes
 	// its caller. Each wake-up costs system calls.
 	pacerBurst = 200 * time.Microsecond
-	// pacerDepth is how much a caller that wakes late can make up for.
+	// pacerDepth is how much a caller that wakes late can make up for, at least.
 	pacerDepth = time.Millisecond
 )
 
@@ -20,16 +20,22 @@ type pacer struct {
 	credit   float64 // bytes
 	at       roce.Time
 	resumeAt roce.Time
+	holding  bool      // it kept data waiting last time
 	wakeAt   roce.Time // resumeAt, if data is waiting for it
 }
 
-// allowance returns how many bytes may leave now. A rate of 0 is no limit.
-func (p *pacer) allowance(now roce.Time, rate Rate) int {
+// allowance returns how many bytes may leave now. A rate of 0 is no limit. A caller
+// that the pacer has kept waiting may make up for being so late.
+func (p *pacer) allowance(now roce.Time, rate Rate, late time.Duration) int {
 	if rate == 0 {
 		p.credit, p.at = 0, now
 		return math.MaxInt
 	}
-	p.credit = min(p.credit+rate.bytesIn(now.Sub(p.at)), rate.bytesIn(pacerDepth))
+	depth := pacerDepth
+	if p.holding {
+		depth = max(depth, late)
+	}
+	p.credit = min(p.credit+rate.bytesIn(now.Sub(p.at)), max(p.credit, rate.bytesIn(depth)), rate.bytesIn(max(depth, late)))
 	p.at = now
 	if now < p.resumeAt {
 		return 0
@@ -39,7 +45,7 @@ func (p *pacer) allowance(now roce.Time, rate Rate) int {
 
 // spend charges what left after a call of allowance. Waiting says that more would have.
 func (p *pacer) spend(now roce.Time, rate Rate, bytes int, waiting bool) {
-	p.wakeAt = roce.Never
+	p.wakeAt, p.holding = roce.Never, false
 	if rate == 0 {
 		return
 	}
@@ -48,7 +54,7 @@ func (p *pacer) spend(now roce.Time, rate Rate, bytes int, waiting bool) {
 		p.resumeAt = now.Add(time.Duration(-p.credit/rate.bytesIn(1)) + pacerBurst)
 	}
 	if waiting && now < p.resumeAt {
-		p.wakeAt = p.resumeAt
+		p.wakeAt, p.holding = p.resumeAt, true
 	}
 }
 

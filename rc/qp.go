@@ -197,7 +197,7 @@ func (q *QP) Tune(class, cnpClass roce.TrafficClass, maxRate Rate, dcqcn DCQCN) 
 // Status returns the QP's view of its path.
 func (q *QP) Status() Status {
 	rq := &q.requester
-	return Status{RTT: rq.rtt.smoothed, Rate: rq.rateLimit(), Window: rq.window.limit(), Queued: rq.queue.bytes}
+	return Status{RTT: rq.rtt.smoothed, Rate: rq.rateLimit(), Window: rq.window.size, Queued: rq.queue.bytes}
 }
 
 // Close returns all buffers to the pool, except for the messages of which no

@@ -36,7 +36,7 @@ func newRequester(now roce.Time, e *endpoint) requester {
 		flight:   flight{oldest: e.SendPSN},
 		loss:     lossState{reorder: initialReorder, checkAt: roce.Never},
 		retry:    retryState{timeoutAt: roce.Never, rnrUntil: roce.Never},
-		window:   newWindow(now, e.mtu+e.overhead, e.span),
+		window:   newWindow(now, e.mtu+e.overhead, e.span, e.WallClock),
 		dcqcn:    reactionPoint{params: &e.DCQCN},
 		pacer:    pacer{wakeAt: roce.Never},
 	}
@@ -65,7 +65,7 @@ func (rq *requester) deliverable(now roce.Time) int {
 	}
 	const rounds, longestRound, pause = 4, 100 * time.Millisecond, 40 * time.Millisecond
 	rtt := max(rq.rtt.smoothed, rq.stalled(now)/rounds, pause/1000)
-	proven := rateOf(rq.window.lastRound, rtt).bytesIn(rounds * min(rq.rtt.smoothed, longestRound))
+	proven := rateOf(min(2*rq.window.lastRound, rq.window.size), rtt).bytesIn(rounds * min(rq.rtt.smoothed, longestRound))
 	return int(min(proven+rateOf(rq.window.size, rtt).bytesIn(pause), float64(rq.Pool.limit)))
 }
 
@@ -130,23 +130,26 @@ func (rq *requester) transmit(now roce.Time, b *roce.Batch, quantum int) (more b
 	if rq.retry.rnrUntil != roce.Never || !rq.retry.tailOwed && !rq.hasData() {
 		return false
 	}
-	rq.window.wake(now)
+	rq.window.wake(now, rq.rtt.smoothed)
 	rq.dcqcn.advance(now, rq.MaxRate)
-	rate := rq.paceRate()
+	rate, late := rq.pace(now)
 	seal := b.Overhead(&rq.Path)
 	rq.segments.mtu = rq.mtu - seal
 	t := burst{
 		now:      now,
 		batch:    b,
 		packet:   roce.Packet{PKey: rq.PKey, DestQPN: rq.RemoteQPN},
-		paced:    rq.pacer.allowance(now, rate),
-		window:   rq.window.limit(),
+		paced:    rq.pacer.allowance(now, rate, late),
+		window:   rq.window.size,
 		overhead: rq.overhead + seal,
 	}
 	wasIdle, resent := rq.flight.count == 0, rq.Counters.Retransmitted
 	more = rq.fill(&t, quantum)
 
 	rq.pacer.spend(now, rate, t.sent, rq.hasData())
+	if rq.pacer.holding && rq.rateLimit() == 0 {
+		rq.window.limitedAt = now // by its pace
+	}
 	if t.sent > 0 {
 		rq.dcqcn.sent(now, t.sent)
 		rq.armTimeout(now, wasIdle, resent != rq.Counters.Retransmitted)
@@ -170,7 +173,7 @@ func (rq *requester) fill(t *burst, quantum int) (more bool) {
 		if rq.unasked == 0 {
 			// The oldest packet holds up all delivery, so its repair does not wait.
 			if rq.flight.bytes >= t.window && rq.flight.at(0).state != lost {
-				rq.window.limited = true
+				rq.window.limitedAt = t.now
 				return false
 			}
 			if t.sent >= t.paced {
@@ -225,6 +228,7 @@ func (rq *requester) sendNew(t *burst) bool {
 // it takes only those that may interrupt, and then resumes.
 func (rq *requester) chooseMessage(now roce.Time) {
 	var m *Message
+	rq.queue.lenient = rq.window.excused(now)
 	if paused := rq.segments.paused.msg; paused == nil {
 		m = rq.queue.pop(now)
 	} else if f := rq.queue.interrupter(paused); f != nil {
@@ -243,7 +247,7 @@ func (rq *requester) shouldPause() bool {
 	if g.paused.msg != nil || len(g.current.msg.Data) <= flowQuantum || rq.queue.len == 0 {
 		return false
 	}
-	rate := lowerRate(rq.rateLimit(), rateOf(rq.window.limit(), max(rq.rtt.smoothed, time.Microsecond)))
+	rate := lowerRate(rq.rateLimit(), rateOf(rq.window.size, max(rq.rtt.smoothed, time.Microsecond)))
 	slow := rq.rtt.smoothed == 0 || float64(g.current.rest()) > rate.bytesIn(interruptAbove)
 	return slow && rq.queue.interrupter(g.current.msg) != nil
 }
@@ -296,7 +300,15 @@ func (rq *requester) emit(t *burst, s *segment, i int, ask bool) bool {
 // rateLimit returns the lower of DCQCN's rate and MaxRate, or 0 for none.
 func (rq *requester) rateLimit() Rate { return lowerRate(rq.dcqcn.current, rq.MaxRate) }
 
-func (rq *requester) paceRate() Rate { return lowerRate(rq.rateLimit(), rq.window.paceRate()) }
+// pace returns the pacer's rate, and how late a caller may be without losing by it.
+// The window's pace is no promise to anyone, and must not slow a busy host.
+func (rq *requester) pace(now roce.Time) (rate Rate, late time.Duration) {
+	limit, own := rq.rateLimit(), rq.window.paceRate(now)
+	if limit > 0 {
+		return lowerRate(limit, own), pacerDepth
+	}
+	return own, max(4*pacerDepth, rq.window.path.base.rtt()/4)
+}
 
 // lowerRate returns the lower of two limits, where 0 means none.
 func lowerRate(a, b Rate) Rate {

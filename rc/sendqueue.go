@@ -52,6 +52,8 @@ type sendQueue struct {
 	counters *Counters
 	mark     func([]byte) bool
 
+	lenient bool // delay says nothing of the flows just now
+
 	len    int
 	bytes  int
 	memory int // by capacity
@@ -197,7 +199,7 @@ func (s *sendQueue) control(now roce.Time, f *flow) *Message {
 	for {
 		m := s.take(f)
 		switch waited := now.Sub(m.queued); {
-		case f.memory <= sparseBacklog:
+		case f.memory <= sparseBacklog || s.lenient:
 			f.codel.signalAt = 0
 			return m
 		case overdue(waited, f.len):

@@ -152,7 +152,7 @@ func (rq *requester) timeout(now roce.Time) {
 		}
 	} else if rq.spendRetry() {
 		r.sawLoss(now)
-		rq.window.timeout(rq.flight.order)
+		rq.window.timeout(now, rq.flight.order)
 		rq.rewind()
 	}
 }

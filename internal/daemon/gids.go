@@ -112,7 +112,7 @@ func (d *daemon) deviceConfig(workers int) ipoib.Config {
 	c := &d.Config
 	cfg := ipoib.Config{
 		Port: c.Port, Connections: c.Connections, Workers: workers, Window: d.window(), Seed: d.seed,
-		DSCP: uint8(c.DSCP), CNPDSCP: uint8(c.CNPDSCP), MaxRate: c.MaxRate, DCQCN: c.DCQCN,
+		DSCP: uint8(c.DSCP), CNPDSCP: uint8(c.CNPDSCP), MaxRate: c.MaxRate, DCQCN: c.DCQCN, WallClock: wallClock{},
 		Trace: c.LogLevel <= zap.DebugLevel, Offload: true,
 	}
 	for _, i := range c.Interfaces {

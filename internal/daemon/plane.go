@@ -94,6 +94,10 @@ func newPlane(cfg ipoib.Config, ifaces []*iface, j *journal, tuning *config.Conf
 	return p, nil
 }
 
+type wallClock struct{}
+
+func (wallClock) Now() time.Time { return time.Now() }
+
 func (p *plane) now() roce.Time { return roce.Time(time.Since(p.origin)) }
 
 func (p *plane) start() {
