@@ -140,7 +140,7 @@ func (rq *requester) transmit(now roce.Time, b *roce.Batch, quantum int) (more b
 		batch:    b,
 		packet:   roce.Packet{PKey: rq.PKey, DestQPN: rq.RemoteQPN},
 		paced:    rq.pacer.allowance(now, rate, late),
-		window:   rq.window.size,
+		window:   rq.burstWindow(),
 		overhead: rq.overhead + seal,
 	}
 	wasIdle, resent := rq.flight.count == 0, rq.Counters.Retransmitted
@@ -299,6 +299,16 @@ func (rq *requester) emit(t *burst, s *segment, i int, ask bool) bool {
 
 // rateLimit returns the lower of DCQCN's rate and MaxRate, or 0 for none.
 func (rq *requester) rateLimit() Rate { return lowerRate(rq.dcqcn.current, rq.MaxRate) }
+
+// burstWindow lets a lone jumbo packet leave whole, however small the window.
+// Its receiver would otherwise keep a large buffer for it for a round trip.
+func (rq *requester) burstWindow() int {
+	const jumbo = 10 << 10
+	if rq.flight.count == 0 && !rq.segments.busy() && rq.queue.bytes <= jumbo {
+		return max(rq.window.size, jumbo)
+	}
+	return rq.window.size
+}
 
 // pace returns the pacer's rate, and how late a caller may be without losing by it.
 // The window's pace is no promise to anyone, and must not slow a busy host.
