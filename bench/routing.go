@@ -2,11 +2,12 @@ package main
 
 import (
 	"net/netip"
+	"time"
 
 	"ipoibd/internal/lab"
 )
 
-func routingScenarios() []scenario { return []scenario{newFlows()} }
+func routingScenarios() []scenario { return []scenario{newFlows(), twoNICs()} }
 
 // newFlows compares a stream beside packets that each need a next hop with one
 // beside as many that share theirs.
@@ -27,6 +28,40 @@ func newFlows() scenario {
 				flood := a.Flood(netip.MustParsePrefix(load[1]), 16, perSecond)
 				t.record(load[0], t.iperf(a, b, n.address(b)).wait().Rate/1e9)
 				flood.Stop()
+			}
+		},
+	}
+}
+
+// twoNICs compares eight streams over two slow cables with the same over one.
+func twoNICs() scenario {
+	const name, control = "two-nics", "one-nic"
+	return scenario{
+		name: name, contenders: []string{ipoibd},
+		rows: []row{
+			{name: control, title: "Eight TCP streams on one link of 200 Mbit/s", unit: "Mbit/s"},
+			{name: name, title: "Eight TCP streams on two links of 200 Mbit/s", unit: "Mbit/s",
+				targets: []target{{atLeast: 1.8, versus: ipoibd, onRow: control}}},
+		},
+		run: func(t *trial) {
+			for cables, row := range []string{control, name} {
+				a, b := lab.Pair(t, lab.Link{})
+				peers := []*lab.Host{a, b}
+				a.Shape("eth0", "200mbit", 256<<10)
+				if cables > 0 {
+					lab.Cable(a, "eth1", b, "eth1", lab.Link{})
+					a.Shape("eth1", "200mbit", 256<<10)
+					for n, h := range []*lab.Host{a, b} {
+						second := &lab.Host{IPv4: netip.AddrFrom4([4]byte{203, 0, 113, byte(n + 1)})}
+						h.IP("address add %s/24 dev eth1", second.IPv4)
+						peers = append(peers, second)
+					}
+				}
+				n := &network{address: t.contender.address}
+				t.contender.join(t, n, a, peers)
+				t.contender.join(t, n, b, peers)
+				lab.Eventually(t, 10*time.Second, func() error { return a.PingWithin(n.address(b), 100, time.Second) })
+				t.record(row, t.iperf(a, b, n.address(b), "--parallel", "8").wait().Rate/1e6)
 			}
 		},
 	}

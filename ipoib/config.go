@@ -184,6 +184,9 @@ type GIDEntry struct {
 	SignalPort   uint16 // CM, ARP and ND, to one host
 	DatagramPort uint16 // IP packets, and all broadcasts
 	SilentPort   uint16 // any of those, to a host that does not answer
+	// SparePorts are turned to when a route of the network dies, and with it what
+	// a port sends. Connections and those three kinds get a quarter each, in order.
+	SparePorts []uint16
 }
 
 // entry returns e as the parts see it, sharing nothing with it.
@@ -193,6 +196,9 @@ func (e *GIDEntry) entry(port uint16) *gid.Entry {
 	own.Ports[gid.Signal] = []uint16{cmp.Or(e.SignalPort, e.Ports[0])}
 	own.Ports[gid.Datagram] = []uint16{cmp.Or(e.DatagramPort, e.Ports[0])}
 	own.Ports[gid.Silent] = []uint16{cmp.Or(e.SilentPort, e.Ports[0])}
+	for use, n := 0, len(e.SparePorts)/len(own.Spares); use < len(own.Spares); use++ {
+		own.Spares[use] = slices.Clone(e.SparePorts[use*n:][:n])
+	}
 	return own
 }
 

@@ -24,6 +24,8 @@ const (
 	Disconnected     EventKind = "connection closed"
 	ConnectFailed    EventKind = "connection attempt failed"
 	PathMTUChanged   EventKind = "path MTU changed"
+	TrainsSpoiled    EventKind = "single packets reach this peer but GSO trains do not: sending it packets singly, which is slower; suspect the NIC's driver"
+	TrainsSound      EventKind = "GSO trains reach this peer again"
 	DuplicateAddress EventKind = "duplicate address: another host claims it"
 	PeerEncrypted    EventKind = "traffic with the peer is encrypted"
 	PeerWrongKey     EventKind = "peer has another key; copy the key file to it"
@@ -133,6 +135,10 @@ func (r *reporter) hostNews(e *host.Event) {
 		r.report(peer, Event{Kind: PeerDown})
 	case host.PathResized:
 		r.report(peer, Event{Kind: PathMTUChanged, PathMTU: e.PathMTU, Cause: e.Cause})
+	case host.TrainsSpoiled:
+		r.report(peer, Event{Kind: TrainsSpoiled})
+	case host.TrainsSound:
+		r.report(peer, Event{Kind: TrainsSound})
 	case host.PathChanged:
 		r.trace(peer, Event{Kind: pathChanged, Detail: "from " + e.Key.Local.String() + ": " + e.Detail, Cause: e.Cause})
 	case host.Connected:

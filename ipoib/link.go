@@ -53,7 +53,7 @@ func newLink(device Config, index int, instance uint32, seed uint64, plane *forw
 		Datagram: c.Datagram, QPNPrefix: uint8(index + 1), Instance: instance, Seed: seed, Features: device.features(),
 	})
 	l.voice = voice{
-		link: index, plane: plane, neighbors: l.neighbors, instance: instance, mtu: l.mtu, connected: !c.Datagram,
+		link: index, plane: plane, hosts: l.hosts, neighbors: l.neighbors, instance: instance, mtu: l.mtu, connected: !c.Datagram,
 		ud: roce.UD{QPN: c.UDQPN(), PKey: c.PKey, QKey: c.QKey},
 	}
 	l.configure(0, device, nil)

@@ -44,6 +44,10 @@ func (l *link) take(now roce.Time, n *forward.Note) {
 		}
 	case forward.Survey:
 		l.hosts.Survey(now, host.ID(n.Host))
+	case forward.Check:
+		l.hosts.Check(now, host.ID(n.Host), c)
+	case forward.Lossy:
+		l.hosts.Lossy(now, c)
 	case forward.FirstData:
 		l.hosts.Confirm(now, c)
 	case forward.Stall:

@@ -42,7 +42,9 @@ func (l *link) relayHost(now roce.Time, e *host.Event) {
 		l.events.traceMAD(madSent, e.Key.Remote, e.MAD, nil)
 		l.voice.sendMAD(e.To, e.MAD)
 	case host.Greet:
-		l.voice.greet(e.To, e.PathMTU, l.hosts.ReadsLists(e.Host))
+		l.voice.greet(e.To, e.PathMTU, e.PathMTU == 0 && l.hosts.ReadsLists(e.Host)) // a list would change its size
+	case host.GreetInTrain:
+		l.voice.askInTrain(e.To, e.IP, e.PathMTU)
 	case host.GreetGroups:
 		l.voice.greetGroupsSoon(now)
 	case host.Solicit:
@@ -51,7 +53,12 @@ func (l *link) relayHost(now roce.Time, e *host.Event) {
 		l.voice.askAll(e.IP)
 	case host.Open:
 		l.conns[e.Conn] = l.plane.Open(l.index, l.connConfig(e.Conn))
+	case host.Resegment:
+		l.plane.SetSingle(l.conns[e.Conn], e.To.Header.Single)
 	case host.Close:
+		if e.Salvage {
+			l.plane.Salvage(l.conns[e.Conn])
+		}
 		l.plane.Close(l.conns[e.Conn])
 		delete(l.conns, e.Conn)
 	case host.Reroute:
@@ -79,7 +86,7 @@ func (l *link) connConfig(c *host.Conn) *forward.ConnConfig {
 	if window == 0 {
 		window = max(l.device.Window, c.Window)
 	}
-	return &forward.ConnConfig{MTU: c.MTU - frame.HeaderLen, Offload: c.Features.Has(cm.FeatureOffload), Activity: &c.Activity, RC: rc.Config{
+	return &forward.ConnConfig{MTU: c.MTU - frame.HeaderLen, Offload: c.Features.Has(cm.FeatureOffload), Lane: c.Lane, Activity: &c.Activity, RC: rc.Config{
 		Path: c.Header, PKey: l.config.PKey, LocalQPN: c.LocalQPN, RemoteQPN: c.RemoteQPN,
 		SendPSN: c.SendPSN, ReceivePSN: c.ReceivePSN, PathMTU: c.PathMTU, MaxReceive: l.mtu + frame.HeaderLen,
 		AckTimeout: c.AckTimeout, Retries: c.Retries, RNRRetries: c.RNRRetries, WallClock: l.device.WallClock,

@@ -26,6 +26,7 @@ const (
 type voice struct {
 	link      int
 	plane     *forward.Plane
+	hosts     *host.Table
 	neighbors *neigh.Resolver
 
 	ud        roce.UD
@@ -47,12 +48,12 @@ func (v *voice) self(g roce.GID) frame.LinkAddr {
 }
 
 func (v *voice) say(to host.Target, payload []byte) {
-	v.plane.Signal(v.link, &forward.Signal{From: v.ud, To: forward.Target(to), Payload: payload})
+	v.plane.Signal(v.link, &forward.Signal{From: v.ud, To: forward.Target(v.hosts.Steer(to, payload)), Payload: payload})
 }
 
 func (v *voice) sendMAD(to host.Target, mad []byte) {
 	qp1 := roce.UD{QPN: roce.QP1, PKey: v.ud.PKey, QKey: roce.QP1QKey}
-	v.plane.Signal(v.link, &forward.Signal{From: qp1, To: forward.Target(to), Payload: mad})
+	v.plane.Signal(v.link, &forward.Signal{From: qp1, To: forward.Target(v.hosts.Steer(to, mad)), Payload: mad})
 }
 
 // sayToAll broadcasts a frame, built for each entry that sends it. One that is
@@ -60,14 +61,14 @@ func (v *voice) sendMAD(to host.Target, mad []byte) {
 func (v *voice) sayToAll(optional bool, build func(from *gid.Entry) []byte) {
 	for _, part := range v.audience.Parts {
 		payload := build(part.From)
-		v.sayToMany(part.From, gid.Datagram, part.Live, optional, payload)
-		v.sayToMany(part.From, gid.Silent, part.Silent, optional, payload)
+		v.sayToMany(&part, gid.Datagram, part.Live, optional, payload)
+		v.sayToMany(&part, gid.Silent, part.Silent, optional, payload)
 	}
 }
 
-func (v *voice) sayToMany(from *gid.Entry, use gid.Use, many []roce.GID, optional bool, payload []byte) {
+func (v *voice) sayToMany(part *gid.Listeners, use gid.Use, many []roce.GID, optional bool, payload []byte) {
 	if len(many) > 0 {
-		to := forward.Target{Header: from.Header(use, 0, roce.GID{}), QPN: roce.MulticastQPN, Silent: use == gid.Silent}
+		to := forward.Target{Header: part.Header(use), QPN: roce.MulticastQPN, Silent: use == gid.Silent}
 		v.plane.Signal(v.link, &forward.Signal{From: v.ud, To: to, Many: many, Payload: payload, Optional: optional})
 	}
 }
@@ -120,6 +121,21 @@ func (v *voice) greet(to host.Target, size roce.PathMTU, list bool) {
 	}
 }
 
+// askInTrain is ask, or with no ip greet, behind an ARP request that concerns nobody.
+func (v *voice) askInTrain(to host.Target, ip netip.Addr, size roce.PathMTU) {
+	from := v.view.Entry(to.Header.Index)
+	if from == nil {
+		return
+	}
+	self, question := v.self(from.GID()), v.hello(from, false)
+	if ip.IsValid() {
+		question = v.neighbors.Question(self, ip, true)
+	}
+	fill := func(b []byte) []byte { return append(b, make([]byte, max(int(size)-len(b), 0))...) }
+	lead := neigh.DuplicateCheck(self, netip.IPv4Unspecified())
+	v.plane.Signal(v.link, &forward.Signal{From: v.ud, To: forward.Target(to), Lead: fill(lead), Payload: fill(question)})
+}
+
 // answerGreeting answers an Inverse ARP request that came in a frame of size bytes.
 func (v *voice) answerGreeting(to host.Target, request *frame.ARP, size int) {
 	v.say(to, v.greeting(v.view.Entry(to.Header.Index), &frame.ARP{
@@ -143,7 +159,7 @@ func (v *voice) advance(now roce.Time) {
 	case v.groupsDue && now >= v.nextGroup:
 		for _, from := range v.view.Entries() {
 			if group, ok := v.view.Group(from); ok {
-				v.sayToMany(from, gid.Datagram, []roce.GID{group}, false, v.hello(from, false))
+				v.sayToMany(&gid.Listeners{From: from}, gid.Datagram, []roce.GID{group}, false, v.hello(from, false))
 			}
 		}
 	default:

@@ -185,6 +185,11 @@ func (q *QP) Holds(flow, mask uint32) bool {
 // oldest, or zero if there is none.
 func (q *QP) Stalled(now roce.Time) time.Duration { return q.requester.stalled(now) }
 
+// Steer changes the fields SrcPort and Single of Config.Path.
+func (q *QP) Steer(port uint16, single bool) {
+	q.shared.Path.SrcPort, q.shared.Path.Single = port, single
+}
+
 // Tune changes the settings of the same names in [Config].
 func (q *QP) Tune(class, cnpClass roce.TrafficClass, maxRate Rate, dcqcn DCQCN) {
 	q.shared.Path.Class, q.shared.CNPClass = class, cnpClass
@@ -203,10 +208,16 @@ func (q *QP) Status() Status {
 // Close returns all buffers to the pool, except for the messages of which no
 // packet was transmitted. Those it hands back, each flow's in order, so that
 // another connection can send them.
-func (q *QP) Close() []*Message {
+func (q *QP) Close() []*Message { return q.close(false) }
+
+// Salvage is Close, but also hands back the messages that were not acknowledged.
+// The peer may have received some of those.
+func (q *QP) Salvage() []*Message { return q.close(true) }
+
+func (q *QP) close(salvage bool) []*Message {
 	if q.shared.err == nil {
 		q.shared.fail(ErrClosed)
 	}
 	q.responder.close()
-	return q.requester.close()
+	return q.requester.close(salvage)
 }

@@ -87,9 +87,11 @@ func (rq *requester) contains(matches func(*Message) bool) bool {
 }
 
 // close drops the messages that were sent in whole or in part, and returns the rest.
-func (rq *requester) close() (unsent []*Message) {
+func (rq *requester) close(salvage bool) (unsent []*Message) {
 	abandon := func(m *Message) {
-		if m != nil {
+		if m != nil && salvage {
+			unsent = append(unsent, m)
+		} else if m != nil {
 			rq.Counters.DroppedClosed++
 			rq.Pool.Put(m)
 		}
@@ -97,12 +99,12 @@ func (rq *requester) close() (unsent []*Message) {
 	for rq.flight.count > 0 {
 		abandon(rq.flight.pop())
 	}
+	abandon(rq.segments.paused.msg)
 	if c := rq.segments.current; c.msg != nil && c.offset == 0 {
 		unsent = append(unsent, c.msg)
 	} else {
 		abandon(c.msg)
 	}
-	abandon(rq.segments.paused.msg)
 	if rq.sharing {
 		rq.Pool.senders--
 	}

@@ -201,7 +201,7 @@ func (d *daemon) openGIDs(plan []*gid) (gids []*gid) {
 		var err error
 		g.endpoint, err = underlay.Open(g.index, g.address, underlay.Options{
 			Port: d.Config.Port, Workers: d.told.Workers, SourcePorts: d.Config.Connections, Priority: d.Config.Priority, Buffer: d.buffer,
-			Extra: sendBuffers,
+			Extra: sendBuffers, Spares: sparePorts,
 		})
 		switch {
 		case err == nil:

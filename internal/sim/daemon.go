@@ -15,7 +15,8 @@ const (
 	signalPort uint16 = 0xc100 + iota
 	datagramPort
 	silentPort
-	firstLanePort uint16 = 0xc000
+	firstLanePort  uint16 = 0xc000
+	firstSparePort uint16 = 0xc200
 )
 
 // maxChecked is the longest peer list whose lanes are checked at every step, which reads the whole list.
@@ -48,6 +49,9 @@ func newDaemon(h *host) *daemon {
 	}
 	if h.limits == nil || !h.limits.oneSocket {
 		gid.SignalPort, gid.DatagramPort, gid.SilentPort = signalPort, datagramPort, silentPort
+		for n := range uint16(48) {
+			gid.SparePorts = append(gid.SparePorts, firstSparePort+n)
+		}
 	}
 	device.SetGIDs(s.now, []ipoib.GIDEntry{gid})
 	device.SetInterface(s.now, 0, ipoib.Interface{Up: true, MTU: h.mtu, Addresses: []netip.Prefix{netip.PrefixFrom(h.overlay, 16)}})

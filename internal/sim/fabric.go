@@ -42,6 +42,8 @@ type fabric struct {
 	byGID   map[roce.GID]*host
 	// cuts counts the partitions in force from one host to another.
 	cuts map[[2]*host]int
+	// dark, if set, says which routes drop everything.
+	dark func(*roce.Path) bool
 	// lastArrival is when the wire will be clear of what is on it now.
 	lastArrival roce.Time
 }
@@ -90,7 +92,7 @@ func (f *fabric) carry(from, to *host, t roce.Train) {
 		headers = 20 + 8
 	}
 	if headers+t.Segment > min(from.linkMTU, to.linkMTU, cmp.Or(f.hopMTU, to.linkMTU)) || f.cuts[[2]*host{from, to}] > 0 ||
-		s.chance(f.loss) || destQPNOf(t.Data) == roce.QP1 && s.chance(f.cmLoss) {
+		f.dark != nil && f.dark(&t.Path) || s.chance(f.loss) || destQPNOf(t.Data) == roce.QP1 && s.chance(f.cmLoss) {
 		s.logf("    lost")
 		return
 	}

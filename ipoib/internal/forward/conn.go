@@ -23,7 +23,8 @@ type ConnConfig struct {
 	// RC lacks what the worker adds: its pool and counters, and the link's tuning.
 	RC rc.Config
 	// MTU is the largest IP packet that it carries.
-	MTU int
+	MTU  int
+	Lane int
 	// Offload says that its packets may have work left. MTUs then limit their segments.
 	Offload  bool
 	Activity *gauge.Activity
@@ -38,6 +39,8 @@ type Conn struct {
 	receiveMTU, pathMTU int
 
 	header   roce.Path
+	lane     int
+	detour   detour
 	extended bool
 	activity *gauge.Activity
 	origin   origin
@@ -51,8 +54,8 @@ type Conn struct {
 
 	ready             bool // in its outlet's round
 	confirmed, failed bool // the control plane has been told
-	closed            bool
-	sealLen           int // of the last packets sent
+	sealLen           int  // of the last packets sent
+	closed, salvage   bool
 	nextStall         roce.Time
 }
 
@@ -67,7 +70,7 @@ func newConn(config *ConnConfig, workers int) *Conn {
 	c := &Conn{
 		qpn: config.RC.LocalQPN, owner: qpn.Worker(config.RC.LocalQPN, workers), mtu: config.MTU,
 		offload: config.Offload, pathMTU: int(config.RC.PathMTU), receiveMTU: config.RC.MaxReceive - frame.HeaderLen,
-		header: header, extended: config.RC.Selective, activity: config.Activity,
+		header: header, lane: config.Lane, extended: config.RC.Selective, activity: config.Activity,
 	}
 	c.origin = origin{conn: c, path: cm.Peer{Index: header.Index, Local: header.Src, Remote: header.Dst}}
 	c.timer.Value = c
@@ -134,11 +137,15 @@ func (c *Conn) giveBack(m *rc.Message) {
 func (c *Conn) receive(now roce.Time, p *roce.Packet, ce bool) {
 	l := c.link
 	c.schedule()
+	duplicates := l.tally.RC.DuplicateRequests
 	if err := c.qp.Receive(now, p, ce); err != nil {
 		l.drop(drop.For(err, drop.InvalidRequest))
 		return
 	}
 	c.activity.Heard.Set(now)
+	if l.tally.RC.DuplicateRequests != duplicates && c.detour.duplicate(now, p.PSN) {
+		c.turn(now)
+	}
 	if !c.confirmed {
 		c.confirmed = l.note(Note{Kind: FirstData, Conn: c})
 	}
@@ -159,9 +166,13 @@ func (c *Conn) transmit(now roce.Time, b *roce.Batch) (sent, more bool) {
 	l := c.link
 	packetsBefore, bytesBefore := b.Added()
 	c.sealLen = b.Overhead(&c.header)
+	resent := l.tally.RC.Retransmitted
 	more = c.qp.Transmit(now, b, quantum)
 	packets, bytes := b.Added()
 	l.tally.transmitted(packets-packetsBefore, bytes-bytesBefore)
+	if c.detour.lossy(now, packets-packetsBefore, int(l.tally.RC.Retransmitted-resent)) {
+		l.note(Note{Kind: Lossy, Conn: c})
+	}
 	c.activity.RTT.Set(c.qp.Status().RTT)
 	c.setTimer(now, c.qp.Deadline())
 	// Only now: a queue pair that fails may have a last NAK to send.
@@ -182,7 +193,10 @@ func (c *Conn) setTimer(now, deadline roce.Time) {
 
 // advance follows c's timer. Transmit sets it again, so none runs while the socket is full.
 func (c *Conn) advance(now roce.Time) {
-	c.qp.Advance(now)
+	timeouts := c.link.tally.RC.AckTimeouts
+	if c.qp.Advance(now); c.link.tally.RC.AckTimeouts != timeouts && c.detour.timeout(now, c.qp.Stalled(now)) {
+		c.turn(now)
+	}
 	c.schedule()
 	if stalled := c.qp.Stalled(now); now >= c.nextStall && stalled >= stallLimit {
 		c.nextStall = now.Add(stallLimit)
@@ -215,7 +229,11 @@ func (c *Conn) close() {
 	c.outlet.users--
 	delete(l.owned, c)
 	l.exits.egress.timers.Set(&c.timer, roce.Never)
-	for _, m := range append(c.qp.Close(), c.late...) {
+	end := c.qp.Close
+	if c.salvage {
+		end = c.qp.Salvage
+	}
+	for _, m := range append(end(), c.late...) {
 		c.giveBack(m)
 	}
 	c.late = nil

@@ -165,10 +165,10 @@ func (e *egress) serve(now roce.Time, o *outlet, b *roce.Batch) bool {
 	if more && !sent {
 		return false
 	}
-	if o.conns.Pop(); more {
-		o.conns.Push(c)
+	o.conns.Pop()
+	if c.ready = false; more {
+		c.schedule() // at another outlet, if it has turned
 	}
-	c.ready = more
 	return true
 }
 

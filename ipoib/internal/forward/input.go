@@ -19,6 +19,8 @@ type origin struct {
 	conn *Conn
 	path cm.Peer
 	qpn  roce.QPN
+	// grouped says that it was sent to a multicast group.
+	grouped bool
 }
 
 // input is the one way in: every frame from the network ends here. It takes m,
@@ -39,8 +41,10 @@ func (l *link) input(now roce.Time, from *origin, m *rc.Message, pool *rc.Pool) 
 		if from.conn == nil && l.exits.sources.firstDatagram(now, l.index, from.path) {
 			l.note(Note{Kind: Heard, From: from.path, QPN: from.qpn})
 		}
-		l.deliver(m, pool)
-		return
+		if !from.grouped || !l.echoes.heard(now, from.path, m.Data) {
+			l.deliver(m, pool)
+			return
+		}
 	}
 	pool.Put(m)
 }
@@ -95,7 +99,8 @@ func (l *link) offer(now roce.Time, r *roce.Reader, p *roce.Packet, reason drop.
 		return refusal, false
 	}
 	l.tally.received(p)
-	from := origin{path: path, qpn: p.SrcQPN}
+	_, to := completion.GRH.Addresses()
+	from := origin{path: path, qpn: p.SrcQPN, grouped: to.Addr().IsMulticast()}
 	if p.DestQPN == roce.QP1 {
 		l.noteSignal(now, MAD, &from, p.Payload)
 	} else if m := clone(l.exits.side, p.Payload); m != nil {

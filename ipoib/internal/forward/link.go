@@ -29,6 +29,7 @@ type link struct {
 	draining  map[*Conn]*host // see host.drains
 	owned     map[*Conn]bool
 
+	echoes     echoes
 	nextSurvey roce.Time
 	// The ICMP errors about unreachable addresses, and the copies for silent hosts.
 	unreachables, silentCopies limit.Bucket
@@ -64,8 +65,8 @@ type host struct {
 	waiting  line
 	removed  bool
 
-	nextWant, nextSurvey roce.Time
-	tooBigs              limit.Bucket
+	nextWant, nextSurvey, nextCheck roce.Time
+	tooBigs                         limit.Bucket
 }
 
 // askAgain is how long after a note a further packet may repeat it.
@@ -189,13 +190,19 @@ func (l *link) hostFor(id HostID) *host {
 
 func (l *link) setRoute(now roce.Time, h *host, r *Route) {
 	if !slices.Equal(r.Conns, h.route.Conns) {
+		next := slices.DeleteFunc(slices.Clone(r.Conns), func(c *Conn) bool { return c.owner != l.exits.index })
+		if len(next) == 0 {
+			next = r.Conns
+		}
+		// A new connection takes flows from every other. One that goes gives up only its own.
+		leaving, grows := h.choices, slices.ContainsFunc(next, func(c *Conn) bool { return !slices.Contains(h.choices, c) })
+		if !grows {
+			leaving = slices.DeleteFunc(slices.Clone(leaving), func(c *Conn) bool { return slices.Contains(next, c) })
+		}
 		if h.used {
-			l.drain(h)
+			l.drain(h, leaving)
 		}
-		h.used, h.choices = false, slices.DeleteFunc(slices.Clone(r.Conns), func(c *Conn) bool { return c.owner != l.exits.index })
-		if len(h.choices) == 0 {
-			h.choices = r.Conns
-		}
+		h.used, h.choices = h.used && len(leaving) < len(h.choices), next
 	}
 	h.route, h.nextWant = r, 0
 	l.retry(now, h)
@@ -209,10 +216,10 @@ func (l *link) removeHost(now roce.Time, id HostID) {
 	}
 }
 
-// drain asks each of h's connections to report when it has nothing more of this worker's.
-func (l *link) drain(h *host) {
+// drain asks some of h's connections to report when it has nothing more of this worker's.
+func (l *link) drain(h *host, conns []*Conn) {
 	reader := l.exits.index
-	for _, c := range h.choices {
+	for _, c := range conns {
 		h.drains++
 		l.draining[c] = h
 		l.exits.mail.send(c.owner, &letter{order: func(roce.Time, *Worker) {

@@ -32,11 +32,15 @@ const (
 	// Survey says that Host is sent datagrams too large for ordinary Ethernet.
 	// With no Host, everyone is.
 	Survey
+	// Check says that Host is sent datagrams, or that Conn has turned to another source port.
+	Check
 
 	// FirstData says that Conn has received something.
 	FirstData
 	// Stall says that Conn has made no progress for Stalled.
 	Stall
+	// Lossy says that Conn resends much of what it sends.
+	Lossy
 	// Failure says that Conn's queue pair has died of Err.
 	Failure
 )

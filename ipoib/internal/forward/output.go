@@ -18,6 +18,8 @@ const (
 	// A datagram above ethernetPathMTU is reason to check the path, once in surveyInterval.
 	ethernetPathMTU = 1024
 	surveyInterval  = 30 * time.Second
+	// checkInterval is how often datagrams, which nothing acknowledges, have their path checked.
+	checkInterval = 600 * time.Millisecond
 )
 
 var (
@@ -75,7 +77,7 @@ func (l *link) resolve(now roce.Time, hop netip.Addr, p *packet) {
 // toHost sends p by a connection or as a datagram, or holds it until it can.
 func (l *link) toHost(now roce.Time, h *host, p *packet) {
 	if len(h.choices) > 0 && h.drains == 0 {
-		c := h.choices[p.pick(len(h.choices))]
+		c := p.pick(h.choices)
 		h.used = true
 		if c.offload && (p.ip.Len <= c.mtu || p.longest() <= c.mtu) {
 			l.toConn(now, c, p.message)
@@ -120,6 +122,9 @@ func (l *link) toDatagram(now roce.Time, h *host, m *rc.Message) {
 	if len(m.Data) > ethernetPathMTU && now >= h.nextSurvey && l.note(Note{Kind: Survey, Host: h.id}) {
 		h.nextSurvey = now.Add(surveyInterval)
 	}
+	if now >= h.nextCheck && l.note(Note{Kind: Check, Host: h.id}) {
+		h.nextCheck = now.Add(checkInterval)
+	}
 	l.post(&datagram{to: *to}, transfer(m, l.exits.pool, l.exits.side))
 }
 
@@ -139,16 +144,16 @@ func (l *link) broadcast(now roce.Time, p *packet) {
 }
 
 func (l *link) toAll(now roce.Time, m *rc.Message) {
-	copies := func(from *gid.Entry, use gid.Use, many []roce.GID) {
-		to := Target{Header: from.Header(use, 0, roce.GID{}), QPN: roce.MulticastQPN}
+	copies := func(part *gid.Listeners, use gid.Use, many []roce.GID) {
+		to := Target{Header: part.Header(use), QPN: roce.MulticastQPN}
 		l.post(&datagram{to: to, many: many}, clone(l.exits.side, m.Data))
 	}
 	for _, part := range l.audience.Parts {
 		if len(part.Live) > 0 {
-			copies(part.From, gid.Datagram, part.Live)
+			copies(&part, gid.Datagram, part.Live)
 		}
 		if len(part.Silent) > 0 && l.silentCopies.Take(now, silentRate, len(part.Silent)) {
-			copies(part.From, gid.Silent, part.Silent)
+			copies(&part, gid.Silent, part.Silent)
 		}
 	}
 	l.exits.pool.Put(m)

@@ -34,5 +34,18 @@ func flowOf(reader int, hash uint32) uint32 { return uint32(reader)<<readerShift
 
 func readerOf(m *rc.Message) int { return int(m.Flow >> readerShift) }
 
-// pick returns the same number below n for every packet of a flow.
-func (p *packet) pick(n int) int { return int(p.message.Flow&0xffff) * n >> 16 }
+// pick returns the same connection for every packet of a flow: the one that the
+// flow scores highest with. So when one goes, only its own flows move.
+func (p *packet) pick(conns []*Conn) *Conn {
+	best, highest := conns[0], uint64(0)
+	if len(conns) == 1 {
+		return best
+	}
+	for _, c := range conns {
+		score := (uint64(p.message.Flow)<<24 | uint64(c.qpn)) * 0x9e3779b97f4a7c15
+		if score = (score ^ score>>32) * 0xd6e8feb86659fd93; score > highest {
+			best, highest = c, score
+		}
+	}
+	return best
+}

@@ -32,6 +32,8 @@ type Target struct {
 	QPN    roce.QPN
 	// Silent says that nobody has answered there of late.
 	Silent bool
+	// Signal is the control plane's own business.
+	Signal bool
 }
 
 // Route says where a host's packets go: by Conns if there are any, else as
@@ -145,6 +147,11 @@ func (p *Plane) Open(index int, config *ConnConfig) *Conn {
 // Close ends a connection that no route has any more, at the next Flush.
 func (p *Plane) Close(c *Conn) { p.closing = append(p.closing, c) }
 
+// Salvage has c return its unacknowledged packets too when it closes.
+func (p *Plane) Salvage(c *Conn) {
+	p.workers[c.owner].exits.mail.own.order(func(roce.Time, *Worker) { c.salvage = true })
+}
+
 // Flush ends a round of calls. A closed connection returns its unsent packets
 // to the workers that read them, which must have its host's new route by then.
 func (p *Plane) Flush() {
@@ -163,6 +170,8 @@ type Signal struct {
 	From    roce.UD
 	To      Target
 	Payload []byte
+	// Lead, if set, is sent just before it.
+	Lead []byte
 	// Many, if set, has a destination for each copy.
 	Many []roce.GID
 	// Optional says that it need not reach every silent host.
@@ -171,6 +180,13 @@ type Signal struct {
 
 // Signal sends s. The first worker sends them all, so that they keep their order.
 func (p *Plane) Signal(index int, s *Signal) {
-	p.unsent.Add(1)
-	p.tell(0, index, func(now roce.Time, l *link) { l.signal(now, s) })
+	if p.unsent.Add(1); s.Lead != nil {
+		p.unsent.Add(1)
+	}
+	p.tell(0, index, func(now roce.Time, l *link) {
+		if s.Lead != nil {
+			l.signal(now, &Signal{From: s.From, To: s.To, Payload: s.Lead})
+		}
+		l.signal(now, s)
+	})
 }

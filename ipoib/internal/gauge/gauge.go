@@ -15,6 +15,8 @@ type Activity struct {
 	// Heard is when a packet last arrived, and Used when a message last came or went.
 	Heard, Used Value[roce.Time]
 	RTT         Value[time.Duration]
+	// Turns is how often its lane has turned to another source port. The worker takes it over at the start.
+	Turns Value[int64]
 }
 
 // Value has one writer and any number of readers.

@@ -23,8 +23,11 @@ const (
 	Signal                // CM, ARP and ND, to a host that answers
 	Datagram              // IP by UD, and questions to all
 	Silent                // anything to a host that does not answer
-	uses
+	Uses                  // how many there are
 )
+
+// Turn counts how often a sender has left a source port for the next.
+type Turn uint16
 
 // Entry is one row of the GID table: an underlay address on a device.
 type Entry struct {
@@ -39,7 +42,9 @@ type Entry struct {
 	// Overhead is how much of a path MTU encryption may take.
 	Overhead int
 	// Ports has at least one source port for each use.
-	Ports [uses][]uint16
+	Ports [Uses][]uint16
+	// Spares has the further ones to turn to, if any.
+	Spares [Uses][]uint16
 	// Port is the destination port.
 	Port uint16
 }
@@ -60,14 +65,23 @@ func (e *Entry) PathMTUTo(to roce.GID) roce.PathMTU {
 
 // Header returns the outer header of packets from the nth source port of a use.
 func (e *Entry) Header(use Use, n int, to roce.GID) roce.Path {
-	ports := e.Ports[use]
-	return roce.Path{Index: e.Index, Src: e.GID(), Dst: to, SrcPort: ports[n%len(ports)], DstPort: e.Port}
+	return roce.Path{Index: e.Index, Src: e.GID(), Dst: to, SrcPort: e.SourcePort(use, n, 0), DstPort: e.Port}
+}
+
+// SourcePort returns where the nth source port of a use leads after so many turns:
+// through the spare ones, and round to itself.
+func (e *Entry) SourcePort(use Use, n int, turn Turn) uint16 {
+	ports, spares := e.Ports[use], e.Spares[use]
+	if step := int(turn) % (len(spares) + 1); step > 0 {
+		return spares[(n+step-1)%len(spares)]
+	}
+	return ports[n%len(ports)]
 }
 
 // SameSockets reports whether connections that use e can go on with o.
 func (e *Entry) SameSockets(o *Entry) bool {
 	return e.Index == o.Index && e.GID() == o.GID() && e.Device == o.Device &&
-		slices.EqualFunc(e.Ports[:], o.Ports[:], slices.Equal)
+		slices.EqualFunc(e.Ports[:], o.Ports[:], slices.Equal) && slices.EqualFunc(e.Spares[:], o.Spares[:], slices.Equal)
 }
 
 // Equal reports whether nothing differs.

@@ -67,6 +67,12 @@ func (v *View) IsLocal(g roce.GID) bool {
 // else the first of its kind. It returns nil if there is none.
 func (v *View) Toward(to roce.GID) *Entry { return v.toward(to.Addr(), "") }
 
+// Starts reports whether a listed address is asked from e: from the entry that
+// Toward chooses, and from one of each further device on its subnet.
+func (v *View) Starts(e *Entry, to roce.GID) bool {
+	return e == v.Toward(to) || e.Address.Contains(to.Addr()) && !to.Addr().IsLinkLocalUnicast() && e == v.toward(to.Addr(), e.Device)
+}
+
 func (v *View) toward(to netip.Addr, device string) *Entry {
 	var routed *Entry
 	for _, e := range v.own {

@@ -38,9 +38,8 @@ func (w *Watch) Pick(now roce.Time, gateways []netip.Addr, flow uint32) netip.Ad
 	if len(others) == 0 || w.alive(now, chosen) {
 		return chosen
 	}
-	// The low bits of the hash choose the connection.
 	for i := range others {
-		if other := others[(int(flow>>16)+i)%len(others)]; w.alive(now, other) {
+		if other := others[(int(flow&0xffff)+i)%len(others)]; w.alive(now, other) {
 			return other
 		}
 	}

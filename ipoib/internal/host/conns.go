@@ -83,6 +83,10 @@ func (h *host) hasConns(p *path.Path) bool {
 	return slices.ContainsFunc(h.conns, func(c *Conn) bool { return c.Key == p.Key() })
 }
 
+func (h *host) sendsBy(p *path.Path) bool {
+	return slices.ContainsFunc(h.conns, func(c *Conn) bool { return c.Key == p.Key() && c.sends() })
+}
+
 // sendingConns returns the newest connection of each lane that can send by p.
 func (h *host) sendingConns(p *path.Path) (conns []*Conn) {
 	for c := range h.connsBy(p) {
@@ -126,6 +130,7 @@ func (h *host) reconnect(now roce.Time, p *path.Path, cause error) {
 func (h *host) open(now roce.Time, p *path.Path, agreed *cm.Conn) *Conn {
 	c := &Conn{Conn: *agreed, Key: p.Key(), Header: p.Header(gid.Connection, agreed.Lane), opened: now}
 	c.Activity.Used.Set(now)
+	c.Activity.Turns.Set(int64(p.LaneTurn(c.Lane)))
 	h.conns = append(h.conns, c)
 	h.emit(p, Event{Kind: Open, Conn: c})
 	return c
@@ -137,7 +142,7 @@ func (h *host) establish(now roce.Time, p *path.Path, c *Conn) {
 	h.identifyBy(c)
 	h.refused, h.refusal = h.refused && c.ReceiveOnly, nil
 	h.emit(p, Event{Kind: Connected, Conn: c})
-	if c.sends() && (p == h.active || len(h.sendingConns(h.active)) == 0) {
+	if c.sends() && (p == h.active || !h.sendsBy(h.active)) {
 		h.activate(now, p)
 		h.since, h.began = 0, 0
 	}
@@ -145,6 +150,7 @@ func (h *host) establish(now roce.Time, p *path.Path, c *Conn) {
 
 func (h *host) close(now roce.Time, p *path.Path, c *Conn, cause error) {
 	h.readGauges(p)
+	p.SetLaneTurn(c.Lane, gid.Turn(c.Activity.Turns.Get()))
 	h.conns = slices.DeleteFunc(h.conns, func(o *Conn) bool { return o == c })
 	h.closing, h.retry = append(h.closing, c), true
 	if !c.established {
@@ -154,6 +160,9 @@ func (h *host) close(now roce.Time, p *path.Path, c *Conn, cause error) {
 	if !h.hasConns(p) {
 		// Connections are on demand: the next packet dials again.
 		h.engine.Disconnect(now, p.Key(), cause)
+		if len(h.paths) > 1 {
+			h.spread.of(p).restUntil = now.Add(redialAfter)
+		}
 	}
 }
 

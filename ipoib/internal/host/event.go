@@ -33,6 +33,8 @@ const (
 	SendMAD EventKind = iota
 	// Greet wants an Inverse ARP request sent to To, padded to PathMTU if that is not 0.
 	Greet
+	// GreetInTrain is Greet, or Solicit if there is an IP, behind another packet in a train.
+	GreetInTrain
 	// GreetGroups wants one sent to the multicast groups.
 	GreetGroups
 	// Solicit is Greet for a host that speaks only ARP or ND: ask it about IP.
@@ -43,6 +45,8 @@ const (
 	// stops using a connection comes before its Close.
 	Open
 	Close
+	// Resegment says whether Conn is to send each packet by itself, as To.Header.Single has it.
+	Resegment
 	// Reroute gives Host's packets a new Route, or another try at the same.
 	Reroute
 	// Gone says that Host no longer exists. If it has an Heir, it proved to be that host.
@@ -54,6 +58,8 @@ const (
 	PathUp EventKind = Gone + 1 + iota
 	PathDown
 	PathResized
+	TrainsSpoiled
+	TrainsSound
 	// PathChanged is any other change of a path, as Detail says.
 	PathChanged
 	Connected
@@ -77,6 +83,8 @@ type Event struct {
 	PathMTU    roce.PathMTU
 	Cause      error
 	Detail     string
+	// Salvage says that another path can resend what a closed connection has not had acknowledged.
+	Salvage bool
 }
 
 // Target is where a datagram goes.
@@ -85,6 +93,8 @@ type Target struct {
 	QPN    roce.QPN
 	// Silent says that nobody has answered there of late.
 	Silent bool
+	// Signal says that [Table.Steer] has the last word on the header.
+	Signal bool
 }
 
 // Route says where a host's packets go: by Conns if there are any, else as

@@ -33,7 +33,7 @@ type identity struct {
 	lists    bool
 }
 
-// host is another daemon or stack. It has at least one path, and sends by one at a time.
+// host is another daemon or stack. It has at least one path.
 type host struct {
 	id     ID
 	engine *cm.Engine
@@ -48,10 +48,11 @@ type host struct {
 	identity
 	overlays []netip.Addr // the last that it used, newest first
 
-	paths  []*path.Path
-	active *path.Path
-	// shaky says that the active path is in doubt: the first to answer takes its place.
-	shaky   bool
+	paths []*path.Path
+	// active takes its datagrams, and its first connection.
+	active  *path.Path
+	spread  spread
+	witness *path.Path // the last to answer while another was on trial
 	doubted roce.Time
 
 	dialling
@@ -156,6 +157,7 @@ func (h *host) take(o *host, p *path.Path) {
 // leave takes away a path that has no connections.
 func (h *host) leave(p *path.Path) {
 	h.paths = slices.DeleteFunc(h.paths, func(o *path.Path) bool { return o == p })
+	delete(h.spread, p)
 	if h.out.audienceStale = true; h.active == p {
 		h.active, h.since, h.retry = nil, 0, true
 		if len(h.paths) > 0 {
@@ -170,25 +172,32 @@ func (h *host) settle(now roce.Time, connected bool) roce.Time {
 	var route Route
 	deadline := roce.Never
 	if len(h.paths) > 0 {
-		h.choosePath(now)
-		route, deadline = h.currentRoute(connected), h.deadline()
+		route = h.routeBy(h.choosePaths(now), connected)
+		h.dialOthers(now, route.Conns)
+		deadline = h.deadline()
 	}
 	if h.retry || !route.equal(&h.route) {
 		h.route, h.retry = route, false
 		h.out.events.Push(Event{Kind: Reroute, Host: h.id, Route: route})
 	}
 	for _, c := range h.closing {
-		h.out.events.Push(Event{Kind: Close, Conn: c})
+		elsewhere := slices.ContainsFunc(route.Conns, func(o *Conn) bool { return o.Key != c.Key })
+		h.out.events.Push(Event{Kind: Close, Conn: c, Salvage: elsewhere})
 	}
 	h.closing = nil
 	return deadline
 }
 
-func (h *host) currentRoute(connected bool) Route {
+func (h *host) routeBy(paths []*path.Path, connected bool) Route {
 	if h.qpn == 0 {
 		return Route{}
 	}
-	r := Route{Conns: h.sendingConns(h.active), Dial: connected && h.offersRC, Doubted: h.doubted}
+	r := Route{Dial: connected && h.offersRC, Doubted: h.doubted}
+	for _, p := range h.paths { // in an order that does not change
+		if slices.Contains(paths, p) {
+			r.Conns = append(r.Conns, h.sendingConns(p)...)
+		}
+	}
 	if len(r.Conns) == 0 && (!r.Dial || h.refused) {
 		r.Datagrams, r.DatagramMTU = h.datagramTarget(h.active), h.datagramMTU(h.active)
 	}

@@ -8,6 +8,7 @@ import (
 	"ipoibd/internal/frame"
 	"ipoibd/internal/qpn"
 	"ipoibd/ipoib/internal/gid"
+	"ipoibd/ipoib/internal/path"
 	"ipoibd/roce"
 )
 
@@ -115,6 +116,41 @@ func (t *Table) Survey(now roce.Time, id ID) {
 	t.settle(now)
 }
 
+// Check makes sure of the source port that IP datagrams take: to a host that is
+// sent some, or else by the path of a connection that has had to leave its own.
+func (t *Table) Check(now roce.Time, id ID, c *Conn) {
+	h := t.roster.byID[id]
+	var p *path.Path
+	if c != nil {
+		h, p = t.roster.find(c.Key)
+	} else if h != nil {
+		t.roster.touch(h)
+		p = h.active
+		p.SuspectTrains(now)
+	}
+	if h != nil && h.greets() { // another stack's answer might be taken for a search's
+		p.Check(now)
+	}
+	t.settle(now)
+}
+
+// Lossy says that a connection has to resend much of what it sends.
+func (t *Table) Lossy(now roce.Time, c *Conn) {
+	h, p := t.roster.find(c.Key)
+	h.readGauges(p)
+	p.SuspectTrains(now)
+	t.settle(now)
+}
+
+// Steer returns where a signal goes, which depends on whether it is a repeat.
+func (t *Table) Steer(to Target, message []byte) Target {
+	key := cm.Peer{Index: to.Header.Index, Local: to.Header.Src, Remote: to.Header.Dst}
+	if h := t.roster.byKey[key]; h != nil && to.Signal {
+		to.Header = h.path(key).Signal(t.now, message)
+	}
+	return to
+}
+
 // Confirm says that data has arrived on a connection, which stands in for its RTU.
 func (t *Table) Confirm(now roce.Time, c *Conn) {
 	t.engine.Confirm(now, c.LocalQPN)
@@ -125,6 +161,7 @@ func (t *Table) Confirm(now roce.Time, c *Conn) {
 func (t *Table) Stalled(now roce.Time, c *Conn, stalled time.Duration) {
 	h, p := t.roster.find(c.Key)
 	h.stalled(now, p, c, stalled)
+	h.try(now, t.view, p)
 	t.settle(now)
 }
 

@@ -15,7 +15,7 @@ func target(p *path.Path, use gid.Use, qpn roce.QPN) Target {
 	if qpn == 0 {
 		qpn = roce.MulticastQPN
 	}
-	return Target{Header: p.Header(use, 0), QPN: qpn, Silent: p.State() != path.Live}
+	return Target{Header: p.Header(use, 0), QPN: qpn, Silent: p.State() != path.Live, Signal: use == gid.Signal}
 }
 
 func (h *host) datagramTarget(p *path.Path) Target { return target(p, gid.Datagram, h.qpn) }
@@ -30,7 +30,17 @@ func (h *host) servePaths(now roce.Time, view *gid.View) {
 			case path.Resized:
 				h.pathResized(now, p, e.Cause)
 			case path.Ask:
-				h.ask(view, p, e.Size)
+				if e.By == gid.Datagram && h.greets() && p.State() == path.Live {
+					h.emit(p, Event{Kind: Greet, To: h.datagramTarget(p), PathMTU: e.Size})
+				} else {
+					h.ask(view, p, e.Size)
+				}
+			case path.AskInTrain:
+				h.askInTrain(p)
+			case path.Turned:
+				h.out.audienceStale = true
+			case path.Trains:
+				h.trainsChanged(p)
 			case path.AskAgain:
 				h.askEveryWay(view, p)
 			}
@@ -69,6 +79,26 @@ func (h *host) pathResized(now roce.Time, p *path.Path, cause error) {
 	}
 }
 
+func (h *host) trainsChanged(p *path.Path) {
+	h.out.audienceStale = true
+	for c := range h.connsBy(p) {
+		h.emit(p, Event{Kind: Resegment, Conn: c, To: h.datagramTarget(p)})
+	}
+	if p.Spoils() {
+		h.emit(p, Event{Kind: TrainsSpoiled})
+	} else {
+		h.emit(p, Event{Kind: TrainsSound})
+	}
+}
+
+func (h *host) askInTrain(p *path.Path) {
+	e := Event{Kind: GreetInTrain, To: target(p, gid.Signal, h.qpn), PathMTU: path.TrainQuestion}
+	if e.To.Header.Single = false; !h.greets() && len(h.overlays) > 0 {
+		e.IP = h.overlays[0]
+	}
+	h.emit(p, e)
+}
+
 // ask sends a question of at least size bytes that h will answer. Inverse ARP
 // needs no address and tells the most, but Linux does not speak it.
 func (h *host) ask(view *gid.View, p *path.Path, size roce.PathMTU) {
@@ -103,15 +133,7 @@ func (h *host) askEveryWay(view *gid.View, p *path.Path) {
 // doubt follows a failure by p: the host may have lost its addresses, or that path.
 func (h *host) doubt(now roce.Time, view *gid.View, p *path.Path) {
 	h.doubted = now
-	if p != h.active || len(h.paths) == 1 {
-		return
-	}
-	h.shaky = true
-	for _, o := range h.paths {
-		if o.State() != path.Down && !o.Searching() {
-			h.ask(view, o, 0)
-		}
-	}
+	h.try(now, view, p)
 }
 
 // answered takes h's answer, by p, to a question of so many bytes.
@@ -123,17 +145,24 @@ func (h *host) answered(now roce.Time, p *path.Path, size int) {
 	if p == h.active {
 		h.confirmRefusal(p)
 	}
-	if h.shaky {
-		h.activate(now, p)
-	}
+	h.acquit(now, p)
 }
 
-// choosePath leaves the active path only for one that is in better health.
-// Otherwise traffic would hop between paths, which all answer.
-func (h *host) choosePath(now roce.Time) {
+// choosePaths returns those that have the connections to use. The active path is
+// left only for one that has those, or is in better health. Otherwise traffic
+// would hop between paths, which all answer.
+func (h *host) choosePaths(now roce.Time) []*path.Path {
+	if len(h.paths) == 1 {
+		return h.paths
+	}
 	if best := slices.MaxFunc(h.paths, byHealth); best.State() > h.active.State() {
 		h.activate(now, best)
 	}
+	sending := h.sendingPaths()
+	if len(sending) > 0 && !slices.Contains(sending, h.active) {
+		h.activate(now, sending[0])
+	}
+	return sending
 }
 
 // bestPathTo returns the healthiest of the paths to one of h's addresses.
@@ -150,7 +179,7 @@ func byHealth(a, b *path.Path) int { return int(a.State()) - int(b.State()) }
 
 func (h *host) activate(now roce.Time, p *path.Path) {
 	old := h.active
-	if h.shaky = false; p == old {
+	if p == old {
 		return
 	}
 	h.active, h.since, h.retry, h.out.audienceStale = p, 0, true, true
@@ -167,12 +196,13 @@ func (h *host) advance(now roce.Time, view *gid.View) {
 		p.Advance(now)
 		h.closeIdle(now, p)
 	}
+	h.advanceTrials(now)
 	h.advanceDialling(now, view)
 	h.nextSweep = now.Add(sweepInterval)
 }
 
 func (h *host) deadline() roce.Time {
-	next := h.dialling.deadline()
+	next := min(h.dialling.deadline(), h.spread.deadline())
 	if h.wanted != 0 || len(h.conns) > 0 {
 		next = min(next, timer.About(h.nextSweep))
 	}

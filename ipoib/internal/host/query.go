@@ -2,6 +2,7 @@ package host
 
 import (
 	"iter"
+	"slices"
 
 	"ipoibd/cm"
 	"ipoibd/internal/frame"
@@ -53,7 +54,7 @@ func (t *Table) Audiences() (packets, signals *gid.Audience) {
 			}
 			byGroup := t.view.ReachesByGroup(p.Local(), p.Key().Remote)
 			grouped = grouped || byGroup && p.State() >= h.active.State()
-			if !byGroup && p == h.bestPathTo(p.Key().Remote) {
+			if _, known := p.Heard(); !byGroup && (p == h.bestPathTo(p.Key().Remote) || !known && permanent(t.view, p)) {
 				distinct = append(distinct, p)
 			}
 		}
@@ -66,22 +67,28 @@ func (t *Table) Audiences() (packets, signals *gid.Audience) {
 
 func audience(view *gid.View, paths []*path.Path, mtu roce.PathMTU) *gid.Audience {
 	a := &gid.Audience{PathMTU: mtu}
+	part := func(e *gid.Entry, turn gid.Turn, single bool) *gid.Listeners {
+		i := slices.IndexFunc(a.Parts, func(l gid.Listeners) bool { return l.From == e && l.Turn == turn && l.Single == single })
+		if i < 0 {
+			i, a.Parts = len(a.Parts), append(a.Parts, gid.Listeners{From: e, Turn: turn, Single: single})
+			a.PathMTU, a.Overhead = min(a.PathMTU, e.PathMTU()), e.Overhead
+		}
+		return &a.Parts[i]
+	}
 	for _, e := range view.Entries() {
-		part := gid.Listeners{From: e}
 		if group, ok := view.Group(e); ok {
-			part.Live = append(part.Live, group)
+			part(e, 0, false).Live = []roce.GID{group}
 		}
 		for _, p := range paths {
 			switch {
 			case p.Key().Index != e.Index:
 			case p.State() == path.Live:
-				part.Live = append(part.Live, p.Key().Remote)
+				l := part(e, p.DatagramTurn(), p.Spoils())
+				l.Live = append(l.Live, p.Key().Remote)
 			default:
-				part.Silent = append(part.Silent, p.Key().Remote)
+				l := part(e, 0, false)
+				l.Silent = append(l.Silent, p.Key().Remote)
 			}
-		}
-		if len(part.Live)+len(part.Silent) > 0 {
-			a.Parts, a.PathMTU, a.Overhead = append(a.Parts, part), min(a.PathMTU, e.PathMTU()), e.Overhead
 		}
 	}
 	return a

@@ -166,9 +166,9 @@ func (r *roster) forgettable(now roce.Time, view *gid.View, p *path.Path) bool {
 }
 
 // permanent reports whether p stays however long it is silent: it leads to a
-// listed address from the entry that is nearest to it.
+// listed address from an entry that is nearest to it.
 func permanent(view *gid.View, p *path.Path) bool {
-	return view.Listed(p.Key().Remote) && view.Toward(p.Key().Remote) == p.Local()
+	return view.Listed(p.Key().Remote) && view.Starts(p.Local(), p.Key().Remote)
 }
 
 // remove forgets a path that has no connections.

@@ -20,6 +20,7 @@ type Table struct {
 	engine *cm.Engine
 	view   *gid.View
 	up     bool
+	now    roce.Time // of the latest operation
 
 	roster roster
 	conns  map[roce.QPN]*Conn
@@ -45,7 +46,10 @@ func (t *Table) SetView(now roce.Time, view *gid.View) (added bool) {
 	}
 	for _, a := range view.Peers() {
 		remote := roce.GIDOf(a)
-		if e := view.Toward(remote); e != nil {
+		for _, e := range view.Entries() {
+			if !view.Starts(e, remote) {
+				continue
+			}
 			before := len(t.roster.byKey)
 			t.roster.admit(now, view, cm.Peer{Index: e.Index, Local: e.GID(), Remote: remote})
 			added = added || len(t.roster.byKey) > before
@@ -144,6 +148,7 @@ func (t *Table) NextEvent() (Event, bool) { return t.out.events.Pop() }
 // settle ends every operation. Paths, hosts and the engine each give the others
 // things to do, so it goes round until none has any.
 func (t *Table) settle(now roce.Time) {
+	t.now = now
 	for t.serveEngine(now); t.roster.touched.Len() > 0; t.serveEngine(now) {
 		h, _ := t.roster.touched.Pop()
 		h.servePaths(now, t.view)

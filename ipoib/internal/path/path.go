@@ -24,12 +24,19 @@ type EventKind uint8
 const (
 	// Changed says that the path has a new [State]; it had Was.
 	Changed EventKind = iota
-	// Ask wants a question sent that the far end will answer, padded to Size if that is not 0.
+	// Ask wants a question sent that the far end will answer, padded to Size if
+	// that is not 0. It goes as a signal, unless By is gid.Datagram.
 	Ask
+	// AskInTrain wants one of [TrainQuestion] bytes sent behind another packet in a train.
+	AskInTrain
 	// AskAgain is Ask when the last question drew no answer.
 	AskAgain
 	// Resized says that [Path.MTU] has changed, for Cause.
 	Resized
+	// Turned says that IP datagrams have a new source port.
+	Turned
+	// Trains says that [Path.Spoils] has changed.
+	Trains
 )
 
 // Event is something that the path's owner must act on.
@@ -37,6 +44,7 @@ type Event struct {
 	Kind  EventKind
 	Was   State
 	Size  roce.PathMTU
+	By    gid.Use
 	Cause error
 }
 
@@ -49,6 +57,8 @@ type Path struct {
 	health health
 	proof  proof
 	search search
+	trains trains
+	detour detour
 	events fifo.Queue[Event]
 }
 
@@ -74,11 +84,24 @@ func (p *Path) Heard() (at roce.Time, ever bool) { return p.health.heard, p.heal
 
 // Header returns the outer header for the nth source port of a use.
 func (p *Path) Header(use gid.Use, n int) roce.Path {
-	if use != gid.Connection && p.State() != Live {
-		use = gid.Silent
+	use = p.useFor(use)
+	header, turn := p.local.Header(use, n, p.key.Remote), p.detour.turns[use]
+	if use == gid.Connection {
+		turn = p.LaneTurn(n)
 	}
-	return p.local.Header(use, n, p.key.Remote)
+	header.SrcPort, header.Single = p.local.SourcePort(use, n, turn), p.trains.spoiled
+	return header
 }
+
+func (p *Path) useFor(use gid.Use) gid.Use {
+	if use != gid.Connection && p.State() != Live {
+		return gid.Silent
+	}
+	return use
+}
+
+// Direct reports whether the far end is on the local address's subnet.
+func (p *Path) Direct() bool { return p.local.Address.Contains(p.key.Remote.Addr()) }
 
 // LinkMTU returns the most that the links at both ends allow.
 func (p *Path) LinkMTU() roce.PathMTU { return lower(p.local.PathMTUTo(p.key.Remote), p.remoteMTU) }
@@ -138,6 +161,10 @@ const AnySize = int(roce.MaxPathMTU)
 // Answered takes the far end's answer to a question of so many bytes.
 func (p *Path) Answered(now roce.Time, size int) {
 	p.Prove(now)
+	if checkQuestion <= size && size < TrainQuestion {
+		p.detour.tries = 0
+	}
+	p.trainsAnswered(now, size)
 	p.follow(p.search.answered(now, size))
 }
 
@@ -155,20 +182,38 @@ func (p *Path) Advance(now roce.Time) {
 		due, again = true, p.proof.ask(now) && p.State() == Live || again
 	}
 	if due && !p.Searching() {
-		kind := Ask
-		if again {
-			kind = AskAgain
-		}
-		p.events.Push(Event{Kind: kind})
+		p.askRoutinely(again)
+	}
+	if now >= p.checkDeadline() {
+		p.checkFailed(now)
+	}
+	if now >= p.trainsDeadline() {
+		p.trainsTimeout(now)
 	}
 	if now >= p.searchDeadline() {
 		p.follow(p.search.timeout(now, p.MTU()))
 	}
 }
 
+// askRoutinely asks by the port for IP datagrams, which nothing else may test.
+// Where the last question may have been lost, the next goes by another port.
+func (p *Path) askRoutinely(again bool) {
+	if p.State() != Live {
+		p.detour.turns[gid.Silent]++
+	} else if again {
+		p.detour.turns[gid.Signal]++
+		p.turnDatagrams()
+	}
+	if again {
+		p.events.Push(Event{Kind: AskAgain})
+	} else {
+		p.events.Push(Event{Kind: Ask, By: gid.Datagram})
+	}
+}
+
 // Deadline returns when Advance is next due.
 func (p *Path) Deadline() roce.Time {
-	return min(p.health.deadline(), p.proofDeadline(), p.searchDeadline())
+	return min(p.health.deadline(), p.proofDeadline(), p.searchDeadline(), p.checkDeadline(), p.trainsDeadline())
 }
 
 // proofDeadline leaves a silent path to its health, which asks anyway.

@@ -1,0 +1,60 @@
+package gid
+
+import (
+	"net/netip"
+	"slices"
+	"testing"
+
+	"ipoibd/roce"
+)
+
+func gidOf(s string) roce.GID { return roce.GIDOf(netip.MustParseAddr(s)) }
+
+func viewOf(rules Rules, devices, addresses []string) *View {
+	all, own := map[roce.GIDIndex]*Entry{}, []*Entry{}
+	for i, address := range addresses {
+		e := &Entry{Index: roce.GIDIndex(i), Device: devices[i], Address: netip.MustParsePrefix(address), MTU: 9000}
+		all[e.Index], own = e, append(own, e)
+	}
+	return NewView(all, own, rules)
+}
+
+func TestPeersAreAskedFromEachDeviceOnTheirSubnet(t *testing.T) {
+	v := viewOf(Rules{}, []string{"eth0", "eth0", "eth1", "eth2", "eth2"},
+		[]string{"192.0.2.1/24", "192.0.2.2/24", "192.0.2.3/24", "203.0.113.1/24", "2001:db8::1/64"})
+	for peer, want := range map[string][]roce.GIDIndex{
+		"192.0.2.9": {0, 2}, "203.0.113.9": {3}, "10.0.0.9": {0}, "2001:db8:f::9": {4}, "fe80::9": nil,
+	} {
+		var got []roce.GIDIndex
+		for _, e := range v.Entries() {
+			if v.Starts(e, gidOf(peer)) {
+				got = append(got, e.Index)
+			}
+		}
+		if !slices.Equal(got, want) {
+			t.Errorf("%s is asked from %v, want %v", peer, got, want)
+		}
+	}
+}
+
+func TestWhoIsLetIn(t *testing.T) {
+	listed := Rules{Peers: []netip.Addr{netip.MustParseAddr("192.0.2.1"), netip.MustParseAddr("192.0.2.2")}, Allow: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}}
+	for source, want := range map[string][2]bool{"192.0.2.1": {}, "192.0.2.2": {true, true}, "192.0.2.3": {false, true}, "10.0.0.1": {true, false}} {
+		for i, rules := range []Rules{listed, {Discover: true}} {
+			if got := viewOf(rules, []string{"eth0"}, []string{"192.0.2.1/24"}).Admits(0, gidOf(source)); got != want[i] {
+				t.Errorf("%s is let in by %+v: %v", source, rules, got)
+			}
+		}
+	}
+}
+
+func TestTurnsVisitEverySparePortAndComeHome(t *testing.T) {
+	var e Entry
+	e.Ports[Connection], e.Spares[Connection], e.Ports[Signal] = []uint16{1, 2}, []uint16{7, 8, 9}, []uint16{3}
+	for turn, want := range [][3]uint16{{1, 2, 3}, {7, 8, 3}, {8, 9, 3}, {9, 7, 3}, {1, 2, 3}} {
+		n := Turn(turn)
+		if got := [3]uint16{e.SourcePort(Connection, 0, n), e.SourcePort(Connection, 1, n), e.SourcePort(Signal, 0, n)}; got != want {
+			t.Errorf("turn %d gives %v, want %v", turn, got, want)
+		}
+	}
+}
