@@ -109,3 +109,17 @@ func TestUnrelatedRoutesCostNothing(t *testing.T) {
 		t.Errorf("%v of churn took %v of CPU and %d KiB", time.Since(began), used, (after-before)>>10)
 	}
 }
+
+func TestARPIsAnsweredAsLinuxWould(t *testing.T) {
+	t.Parallel()
+	a, b := lab.Pair(t, lab.Link{})
+	lab.Connect(a, b)
+	answered, ignored := netip.MustParseAddr("198.51.100.50"), netip.MustParseAddr("198.51.100.51")
+	b.IP("addr add %s dev lo", ignored)
+	b.IP("addr add %s dev lo", answered)
+	lab.Eventually(t, patience, func() error { return a.PingWithin(answered, 100, 300*time.Millisecond) })
+	b.Sysctl("net.ipv4.conf.ib0.arp_ignore", "1")
+	if a.PingWithin(ignored, 100, 300*time.Millisecond) == nil {
+		t.Error("arp_ignore=1 still answers for an address on another device")
+	}
+}

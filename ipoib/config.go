@@ -209,6 +209,9 @@ type Interface struct {
 	Addresses []netip.Prefix
 	// Routes serve the workers that have no [Router].
 	Routes []Route
+	// AnswersARP, if set, says which ARP requests to answer, in place of those for
+	// Addresses. It is called in the control plane, and must not block.
+	AnswersARP func(asker, target netip.Addr) bool
 }
 
 // Route leads to Prefix through Gateway, or directly if that is the zero Addr.

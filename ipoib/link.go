@@ -98,6 +98,7 @@ func (l *link) setInterface(now roce.Time, state *Interface) {
 		l.hops.Add(r.Prefix, r.Gateway)
 	}
 	l.neighbors.SetAddresses(now, state.Addresses)
+	l.neighbors.SetPolicy(state.AnswersARP)
 	mtu := min(max(state.MTU, minMTU), MaxMTU)
 	changed := mtu != l.mtu || state.Up != l.up
 	l.mtu, l.voice.mtu, l.up = mtu, mtu, state.Up

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	sd "github.com/coreos/go-systemd/v22/daemon"
@@ -15,6 +16,7 @@ import (
 	"ipoibd/internal/config"
 	"ipoibd/internal/control"
 	"ipoibd/internal/fib"
+	"ipoibd/internal/hostnet"
 	"ipoibd/internal/member"
 	"ipoibd/internal/netwatch"
 	"ipoibd/internal/sdnotify"
@@ -49,7 +51,8 @@ type daemon struct {
 	pings    *pings
 	ifaces   []*iface
 	gids     []*gid
-	routing  fib.Changes // any goroutine may use it
+	routing  fib.Changes                      // any goroutine may use it
+	host     atomic.Pointer[hostnet.Snapshot] // likewise
 	askers   []*fib.Asker
 	resolver *member.Resolver
 	names    member.Directory

@@ -60,6 +60,7 @@ func (d *daemon) refreshUnderlay() {
 		return
 	}
 	host.Port = d.Config.Port
+	d.host.Store(host)
 	cfg := d.deviceConfig(d.told.Workers)
 	plan := d.planGIDs(host, cfg.Links)
 	d.pings.makeWay(host, plan)

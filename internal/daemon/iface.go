@@ -115,6 +115,9 @@ func (d *daemon) refreshIface(link int, i *iface, restore bool) error {
 	}
 	i.state = state
 	told := ipoib.Interface{Up: state.Up, MTU: state.MTU, Addresses: slices.Clone(state.Addresses)}
+	told.AnswersARP = func(asker, target netip.Addr) bool {
+		return d.host.Load().AnswersARP(i.name, told.Addresses, asker, target)
+	}
 	d.plane.control(func(now roce.Time) { d.plane.device.SetInterface(now, link, told) })
 	return nil
 }

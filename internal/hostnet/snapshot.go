@@ -33,6 +33,7 @@ type Address struct {
 	Twin bool
 
 	transient bool // temporary or deprecated, so a poor identity
+	hostScope bool
 }
 
 // IP returns the address alone.
@@ -79,7 +80,7 @@ func Read(tunnels ...int) (*Snapshot, error) {
 		if !ok || entry.IPNet == nil || entry.Flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) != 0 {
 			continue
 		}
-		a.Prefix = toPrefix(entry.IPNet)
+		a.Prefix, a.hostScope = toPrefix(entry.IPNet), entry.Scope == unix.RT_SCOPE_HOST
 		// IFA_F_TEMPORARY is also IPv4's IFA_F_SECONDARY, which is as stable as any.
 		a.transient = a.IP().Is6() && entry.Flags&(unix.IFA_F_TEMPORARY|unix.IFA_F_DEPRECATED) != 0
 		s.addresses = append(s.addresses, a)

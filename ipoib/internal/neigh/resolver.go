@@ -16,6 +16,7 @@ type Resolver struct {
 	own       own
 	table     table
 	linkLocal netip.Addr
+	policy    func(asker, target netip.Addr) bool
 	events    events
 	refused   uint64
 }
@@ -37,6 +38,9 @@ func New() *Resolver {
 
 // SetAddresses replaces the interface's addresses, and announces the new ones.
 func (r *Resolver) SetAddresses(now roce.Time, prefixes []netip.Prefix) { r.own.set(now, prefixes) }
+
+// SetPolicy says which ARP requests to answer. Without one, those for the interface's addresses are.
+func (r *Resolver) SetPolicy(answers func(asker, target netip.Addr) bool) { r.policy = answers }
 
 // Owns reports whether ip is one of the interface's addresses.
 func (r *Resolver) Owns(ip netip.Addr) bool { return r.own.has(ip) }

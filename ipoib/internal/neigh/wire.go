@@ -51,6 +51,9 @@ func (r *Resolver) SourceFor(target netip.Addr) netip.Addr { return r.own.source
 // request for an address of ours, or nil.
 func (r *Resolver) ReceiveARP(now roce.Time, from *Sender, a *frame.ARP) (reply []byte) {
 	forUs := (a.Op == frame.ARPRequest || a.Op == frame.ARPReply) && r.own.has(a.TargetIP)
+	if a.Op == frame.ARPRequest && r.policy != nil {
+		forUs = r.policy(a.SenderIP, a.TargetIP)
+	}
 	r.learn(now, from, a.SenderIP, forUs)
 	if !forUs || a.Op != frame.ARPRequest {
 		return nil
