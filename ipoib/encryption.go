@@ -98,6 +98,9 @@ func (k *keys) relay(now roce.Time, e *secure.Event) {
 			}
 		case !first:
 		case e.Kind == secure.Send:
+			if e.Answering && !e.Pair.IsGroup() {
+				l.voice.introductions.add(now)
+			}
 			if to.QPN = roce.QP1; !e.Answering {
 				to.Header, to.Silent = from.Header(gid.Silent, 0, e.Pair.Remote), true
 			}

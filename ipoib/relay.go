@@ -21,6 +21,7 @@ const (
 
 // relay ends every operation on a link: it acts on what the parts have decided.
 func (l *link) relay(now roce.Time) {
+	l.voice.introductions.advance(now)
 	if l.hosts.AudienceStale() && now >= l.nextAudience {
 		packets, signals := l.hosts.Audiences()
 		l.plane.SetAudience(l.index, packets)
@@ -101,7 +102,7 @@ func (l *link) relayNeighbors() {
 		case neigh.Ask:
 			if known {
 				l.voice.ask(owner.To, e.IP, 0)
-			} else {
+			} else if !l.voice.introductions.busy() {
 				l.voice.askAll(e.IP)
 			}
 		case neigh.Announce:

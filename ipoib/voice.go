@@ -37,6 +37,8 @@ type voice struct {
 	audience  *gid.Audience
 	guard     *secure.Guard // nil without encryption
 
+	introductions introductions
+
 	hellosLeft           int
 	groupsDue            bool
 	nextHello, nextGroup roce.Time
