@@ -13,6 +13,9 @@ const (
 	maxConnections = 128
 	// maxExcused leaves some connections that can always give way.
 	maxExcused = maxConnections / 2
+	// maxProbes is how many connections may wait for /probe, beyond maxConnections.
+	// It is above what the exporter's rate lets gather when no target answers.
+	maxProbes = 1024
 	// At this pace even a flood leaves a new client 30 ms to ask.
 	acceptsPerSecond = 2000
 )
@@ -26,12 +29,14 @@ type listener struct {
 	mu      sync.Mutex
 	clients []*client // the one that gives way first, first
 	excused int
+	probes  int
 }
 
 type client struct {
 	net.Conn
 	listener *listener
 	excused  bool
+	probing  bool
 }
 
 func newListener(l net.Listener) *listener {
@@ -54,10 +59,10 @@ func (l *listener) Accept() (net.Conn, error) {
 func (l *listener) add(c *client) (evicted *client) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.clients = append(l.clients, c); len(l.clients) <= maxConnections {
+	if l.clients = append(l.clients, c); len(l.clients)-l.probes <= maxConnections {
 		return nil
 	}
-	return l.clients[slices.IndexFunc(l.clients, func(c *client) bool { return !c.excused })]
+	return l.clients[slices.IndexFunc(l.clients, func(c *client) bool { return !c.excused && !c.probing })]
 }
 
 // remove reports whether c was there. The caller holds mu.
@@ -102,19 +107,34 @@ func excuse(ctx context.Context) (end func()) {
 	if !ok {
 		return func() {}
 	}
+	return c.mark(&c.excused, &c.listener.excused, maxExcused)
+}
+
+// setAside is [excuse] for a probe, which waits for another host. Hundreds may do
+// so at once, so they leave their places to other clients meanwhile.
+func setAside(ctx context.Context) (end func()) {
+	c, ok := ctx.Value(clientKey{}).(*client)
+	if !ok {
+		return func() {}
+	}
+	return c.mark(&c.probing, &c.listener.probes, maxProbes)
+}
+
+// mark sets a flag of c until end is called, unless limit clients have it already.
+func (c *client) mark(flag *bool, count *int, limit int) (end func()) {
 	l := c.listener
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.excused == maxExcused {
+	if *count == limit {
 		return func() {}
 	}
-	c.excused = true
-	l.excused++
+	*flag = true
+	*count++
 	return func() {
 		c.advance()
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		c.excused = false
-		l.excused--
+		*flag = false
+		*count--
 	}
 }

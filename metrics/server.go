@@ -87,17 +87,20 @@ func handler(source Source) http.Handler {
 		}
 		fmt.Fprintln(w, "ok")
 	})))
+	pace, probePace := rate.NewLimiter(requestsPerSecond, maxConnections), rate.NewLimiter(requestsPerSecond, maxProbes)
 	if source.Probe != nil {
-		mux.HandleFunc("GET /probe", func(w http.ResponseWriter, r *http.Request) {
-			defer excuse(r.Context())()
-			source.Probe.ServeHTTP(w, r)
-		})
+		mux.Handle("GET /probe", source.Probe)
 	}
-	pace := rate.NewLimiter(requestsPerSecond, maxConnections)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		end := excuse(r.Context())
-		err := pace.Wait(r.Context())
-		end()
+		var err error
+		if source.Probe != nil && r.URL.Path == "/probe" { // in a queue of its own, or a health check would wait behind hundreds
+			defer setAside(r.Context())()
+			err = probePace.Wait(r.Context())
+		} else {
+			end := excuse(r.Context())
+			err = pace.Wait(r.Context())
+			end()
+		}
 		if err != nil { // The client has hung up, or half so.
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 			return
