@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"net"
 	"net/netip"
 	"strconv"
 	"time"
@@ -58,6 +59,14 @@ func lookUpHost(ctx context.Context, text string) ([]netip.Addr, error) {
 	p, err := config.ParsePeer(text)
 	if err != nil {
 		return nil, usageError{err}
+	}
+	if _, port, err := net.SplitHostPort(text); err == nil && port != strconv.Itoa(roce.Port) {
+		return nil, usageError{fmt.Errorf("%s has a port; write %v alone, and give the UDP port with --port", text, p)}
+	}
+	if zone := p.Addr.Zone(); zone != "" {
+		if _, err := net.InterfaceByName(zone); err != nil { // or the kernel would pick a link
+			return nil, fmt.Errorf("%v: this host has no device %s; 'ip link' lists their names", p, zone)
+		}
 	}
 	return member.Addresses(ctx, p)
 }

@@ -11,6 +11,7 @@ import (
 	"ipoibd/internal/config"
 	"ipoibd/internal/control"
 	"ipoibd/internal/doctor"
+	"ipoibd/internal/ping/station"
 	"ipoibd/ipoib"
 )
 
@@ -45,7 +46,20 @@ func (c *doctorCmd) Run(ctx context.Context) error {
 			running = append(running, describe(i, d.GIDs))
 		}
 	}
-	if first := cfg.Interfaces[0]; len(running) > 0 && c.Config == "" && len(first.Bind)+len(first.Peers) == 0 {
+	first := cfg.Interfaces[0]
+	untold := c.Config == "" && len(first.Bind)+len(first.Peers) == 0
+	if exporter, ok := station.FindExporter(); ok {
+		if untold && len(running) == 0 && len(first.Addresses) == 0 {
+			subject.Config.ProbeOnly = true
+			if c.Port == nil {
+				subject.Config.Port = exporter.Port
+			}
+		}
+		if exporter.Port == subject.Config.Port {
+			subject.Exporter = exporter.Addresses
+		}
+	}
+	if len(running) > 0 && untold {
 		subject.Config.Interfaces = running
 		if c.Port == nil && daemons[0].Port != 0 {
 			subject.Config.Port = daemons[0].Port

@@ -26,6 +26,7 @@ type rpingCmd struct {
 	Size       uint   `short:"S" placeholder:"BYTES" default:"64" help:"Bytes that the client offers in each round, up to 65536 (default: 64)."`
 	Validate   bool   `short:"V" help:"Have the client compare what comes back."`
 	Verbose    bool   `short:"v" help:"Print each round's data."`
+	Debug      bool   `short:"d" hidden:""` // changes nothing, but is on many command lines for rdma-core's
 	Persistent bool   `short:"P" help:"Have the server take one client after another."`
 	Bind       string `short:"I" placeholder:"IP|DEVICE" help:"The client's own address (default: that of the route)."`
 	PathMTU    int    `name:"path-mtu" placeholder:"BYTES" default:"4096" complete:"256 512 1024 2048 4096" help:"Largest path MTU to use (default: what the link allows)."`

@@ -2,10 +2,12 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
 	"ipoibd/internal/control"
+	"ipoibd/internal/ping/station"
 	"ipoibd/ipoib"
 )
 
@@ -26,6 +28,11 @@ Examples:
 
 func (c *statusCmd) Run(ctx context.Context) error {
 	daemons, err := c.query(ctx)
+	if errors.Is(err, control.ErrNoDaemon) {
+		if _, ok := station.FindExporter(); ok {
+			return errors.New("the ipoibd here only serves /probe, and has no interface to show; 'ipoibd doctor' and its /healthz check it")
+		}
+	}
 	if err != nil {
 		return err
 	}

@@ -34,6 +34,7 @@ func runExporter(ctx context.Context, o Options) (err error) {
 		return err
 	}
 	defer d.pings.desk.Close()
+	d.pings.desk.ProbeOnly.Store(true)
 
 	e := loneExporter{d}
 	d.awaitNames(ctx)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"slices"
 
@@ -38,6 +39,8 @@ type Subject struct {
 	Config config.Config
 	// Served names the interfaces of the daemons that are already running.
 	Served []string
+	// Exporter is where a running daemon with no interface holds the UDP port.
+	Exporter []netip.Addr
 }
 
 // exam is what the checks know of the host, and what they have found.
@@ -71,6 +74,14 @@ func (e *exam) run(ctx context.Context) (_ []Finding, err error) {
 		return nil, err
 	}
 
+	if e.Config.ProbeOnly { // it needs no device, no privilege and no speed
+		for _, i := range e.Config.Interfaces {
+			e.checkUnderlay(ctx, i)
+		}
+		e.checkPort()
+		e.checkRDMA()
+		return e.findings, nil
+	}
 	e.checkTUN()
 	e.checkCapabilities()
 	for _, i := range e.Config.Interfaces {

@@ -47,6 +47,8 @@ func (e *exam) checkPort() {
 		switch name, pid := socketOwner(s.Inode); {
 		case len(e.Served) > 0 && !local.IsUnspecified() && (pid == 0 || strings.HasPrefix(name, "ipoibd")):
 			e.ok(check, "%sthe running daemon", held)
+		case e.Config.ProbeOnly && slices.Contains(e.Exporter, local):
+			e.ok(check, "%sthe running exporter", held)
 		case pid != 0:
 			e.report(check, Fail, fmt.Sprintf("%s%s (pid %d)", held, name, pid), "stop it, or "+otherPort)
 		case e.exists("module/rdma_rxe") && port == config.DefaultPort && local.IsUnspecified():

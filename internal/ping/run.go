@@ -55,15 +55,17 @@ type run struct {
 	inbox   *Inbox
 	report  func(Echo)
 	callers [][]*underlay.Caller // by target, then by source port
+	heard   []bool               // by target
 	sent    int
 	waiting []*request // oldest first
 }
 
 // Run carries out a plan, and reports each echo as soon as its outcome is known.
 // The caller sees to it that answers reach the inbox. When ctx ends, Run returns
-// nil and leaves out the requests that could still have been answered.
+// nil and leaves out the requests that could still have been answered, unless
+// their target has never answered.
 func Run(ctx context.Context, plan Plan, inbox *Inbox, report func(Echo)) error {
-	r := &run{Plan: plan, inbox: inbox, report: report}
+	r := &run{Plan: plan, inbox: inbox, report: report, heard: make([]bool, len(plan.Targets))}
 	closeAll, err := r.open()
 	defer closeAll()
 	if err != nil {
@@ -78,6 +80,7 @@ func Run(ctx context.Context, plan Plan, inbox *Inbox, report func(Echo)) error 
 	for due := time.Now(); r.unsent() || len(r.waiting) > 0; {
 		select {
 		case <-ctx.Done():
+			r.abandon()
 			return nil
 		case a := <-inbox.answers:
 			r.answer(a)
@@ -188,6 +191,7 @@ func (r *run) isTo(q *request, a netip.Addr) bool {
 func (r *run) answer(a Answer) {
 	if q := r.take(func(q *request) bool { return q.id == a.RequestID && r.isTo(q, a.From) }); q != nil {
 		q.Outcome, q.RTT, q.Class, q.HopLimit, q.Seen = Answered, a.at.Sub(q.sent), a.Class, a.HopLimit, a.Seen
+		r.heard[q.Target] = true
 		r.report(q.Echo)
 	}
 }
@@ -208,6 +212,17 @@ func (r *run) settle(now time.Time) {
 		q := r.waiting[0]
 		q.Outcome, r.waiting = NoAnswer, r.waiting[1:]
 		r.report(q.Echo)
+	}
+}
+
+// abandon gives up on the silent targets, which would otherwise show no loss.
+func (r *run) abandon() {
+	r.settle(time.Now())
+	for _, q := range r.waiting {
+		if !r.heard[q.Target] {
+			q.Outcome = NoAnswer
+			r.report(q.Echo)
+		}
 	}
 }
 

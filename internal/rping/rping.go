@@ -82,6 +82,8 @@ func (s *session) run(ctx context.Context, isClient bool) (Report, error) {
 		return s.Report, nil
 	case stuck && heard && s.onlySmallFramesPass(isClient):
 		return s.Report, s.largeFramesError(isClient)
+	case errors.Is(err, context.Canceled):
+		return s.Report, fmt.Errorf("interrupted before the first round with %v had ended", s.Peer)
 	case left && isClient && s.Rounds == 0:
 		return s.Report, fmt.Errorf("%v disconnected in the first round; rdma-core's server needs a -S as large as the client's", s.Peer)
 	case errors.Is(err, errStalled) || errors.Is(err, rc.ErrRetries):
@@ -96,7 +98,7 @@ func (s *session) explainRefusal(err error, isClient bool) error {
 	switch {
 	case !isClient:
 		return fmt.Errorf("%v asked to connect, and did not finish (%w); check the way back to it", peer, err)
-	case errors.Is(err, rdmacm.ErrSilence):
+	case errors.Is(err, rdmacm.ErrSilence), errors.Is(err, context.Canceled):
 		return fmt.Errorf("no answer from %v; 'ipoibd ping %[1]v' says why", peer)
 	case rejected.Reason == mad.ReasonServiceID:
 		return fmt.Errorf("%v speaks RoCEv2, but nothing listens on its RDMA-CM port %d; start rping -s there", peer, s.config.Service)

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"ipoibd/internal/hostnet"
@@ -28,7 +29,10 @@ var (
 // receives, answers the requests, and passes on the replies. Its answers leave by
 // sockets of its own, so they never hold up the link. Any goroutine may use it.
 type Desk struct {
-	Hub   ping.Hub
+	Hub ping.Hub
+	// ProbeOnly is for a daemon to set if it has no interface.
+	ProbeOnly atomic.Bool
+
 	port  uint16
 	ear   *Ear
 	relay *Relay
@@ -51,7 +55,7 @@ func OpenDesk(port uint16) (d *Desk, err error) {
 }
 
 func (d *Desk) holding() Holding {
-	h := Holding{Port: d.port, Daemon: true, Addresses: d.ear.Addresses()}
+	h := Holding{Port: d.port, Daemon: true, ProbeOnly: d.ProbeOnly.Load(), Addresses: d.ear.Addresses()}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, a := range d.indexed {

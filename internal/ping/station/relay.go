@@ -34,6 +34,8 @@ type Holding struct {
 	Addresses []netip.Addr
 	// Daemon is false for a ping, whose place another may take when it ends.
 	Daemon bool
+	// ProbeOnly is true for a daemon that is only an exporter.
+	ProbeOnly bool
 }
 
 // A Relay passes replies from a hub to other processes.
@@ -126,6 +128,19 @@ func relays() []string {
 	names := relayName.FindAllString(string(table), -1)
 	slices.Sort(names)
 	return slices.Compact(names)
+}
+
+// FindExporter returns what a daemon with no interface holds, if one runs in the
+// calling thread's network namespace. Any local user could claim to be one.
+func FindExporter() (Holding, bool) {
+	for _, name := range relays() {
+		if s, err := subscribe(name, ping.NewTicket()); err == nil {
+			if _ = s.conn.Close(); s.ProbeOnly {
+				return s.Holding, true
+			}
+		}
+	}
+	return Holding{}, false
 }
 
 // A subscription is the client's end of a relay.
