@@ -199,3 +199,20 @@ func BenchmarkSealAndOpen(b *testing.B) {
 		}
 	}
 }
+
+func TestASessionThatIsLostVouchesForNobody(t *testing.T) {
+	a, b := newPair(t)
+	fromB := &roce.Path{Src: b.gid, Dst: a.gid}
+	if !a.gate.HasSession(fromB) {
+		t.Fatal("a member has no session")
+	}
+	b.policy.Keys = []Key{keyB}
+	b.restart(0)
+	for range 20 {
+		a.seal(b.gid)
+		a.run(100 * ms)
+	}
+	if a.gate.Begin(a.now); a.gate.HasSession(fromB) {
+		t.Error("a host without the key has the session of the member whose address it took")
+	}
+}
