@@ -120,6 +120,11 @@ func TestUsageErrorsExit2WithTheFix(t *testing.T) {
 	}
 }
 
+func TestAKeyOnTheCommandLineIsNotRepeated(t *testing.T) {
+	key := strings.Repeat("A", 43) + "="
+	finish(t, lab.NewHost(t, "h"), command(t, "check", key)).fails(exitUsage, "unexpected argument <a key>")
+}
+
 func TestFailuresExit1WithTheFix(t *testing.T) {
 	h := lab.NewHost(t, "h")
 	bad := writeConfig(t, "", "bind: eth0\npeeers: 192.0.2.2\n")

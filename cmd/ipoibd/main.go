@@ -14,6 +14,7 @@ import (
 
 	"ipoibd/internal/config"
 	"ipoibd/internal/logging"
+	"ipoibd/internal/secure"
 )
 
 // commands is the command line. Each command has a Run method, and may have a
@@ -75,7 +76,9 @@ func main() {
 	os.Exit(exitFailure)
 }
 
-func printError(w io.Writer, err error) { fmt.Fprintln(w, "ipoibd:", oneLine(err.Error())) }
+func printError(w io.Writer, err error) {
+	fmt.Fprintln(w, "ipoibd:", oneLine(secure.HideKeys(err.Error())))
+}
 
 func newParser() (*kong.Kong, error) {
 	return kong.New(&commands{}, kong.Name("ipoibd"), kong.Help(printHelp), kong.Vars{"version": versionLine()})

@@ -3,6 +3,8 @@ package config
 import (
 	"fmt"
 	"strings"
+
+	"ipoibd/internal/secure"
 )
 
 // Error is a refused setting: where it was written, why it is wrong and how
@@ -25,7 +27,7 @@ func (e *Error) Error() string {
 	if e.Key != "" {
 		b.WriteString(e.Key + ": ")
 	}
-	return b.String() + e.Cause.Error()
+	return secure.HideKeys(b.String() + e.Cause.Error())
 }
 
 func (e *Error) Unwrap() error { return e.Cause }
@@ -44,7 +46,7 @@ func (o origin) errorf(format string, args ...any) error {
 // quote shows an operator's text in an error, which must stay one short line.
 func quote(s string) string {
 	const most = 64
-	if len(s) > most {
+	if s = secure.HideKeys(s); len(s) > most {
 		return fmt.Sprintf("%.*q...", most, s)
 	}
 	return fmt.Sprintf("%q", s)

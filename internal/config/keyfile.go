@@ -6,7 +6,9 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"os/user"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -84,7 +86,7 @@ func (c *Config) loadKeys(written typed) error {
 		return origin{file: path}.errorf("%w", err)
 	}
 	if c.Keys = keys; exposed {
-		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: other users can read or change this key file; chmod 600 it", path))
+		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: other users can read or change this key file; chmod 600 it, or 640 in the group %s", path, serviceGroup))
 	}
 	return nil
 }
@@ -105,7 +107,7 @@ func locate(path, namedIn string) string {
 
 // readKeys also reports whether other users can get at the file.
 func readKeys(path string) (keys []secure.Key, exposed bool, err error) {
-	f, err := os.Open(path)
+	f, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // or a pipe without a writer would hang a reload
 	if err != nil {
 		return nil, false, keyFileError(err)
 	}
@@ -122,20 +124,32 @@ func readKeys(path string) (keys []secure.Key, exposed bool, err error) {
 	if err != nil {
 		return nil, false, keyFileError(err)
 	}
+	if len(text) == 0 && info.Mode()&fs.ModeNamedPipe != 0 {
+		return nil, false, errors.New("is a pipe that nothing writes to; to reload, keep the key in a file")
+	}
 	if keys, err = secure.ParseKeys(text); err != nil {
 		return nil, false, err
 	}
-	return keys, isExposed(info), nil
+	owner := info.Sys().(*syscall.Stat_t)
+	group, err := user.LookupGroupId(strconv.Itoa(int(owner.Gid)))
+	if err != nil {
+		group = new(user.Group)
+	}
+	return keys, isExposed(info.Mode(), int(owner.Uid) == os.Geteuid(), group.Name), nil
 }
+
+// serviceGroup is the group that the packaged unit runs in.
+const serviceGroup = "ipoibd"
 
 // isExposed lets a group read another user's file, since that is how we can.
 // A systemd credential is such a file: its ACL shows as the group's bits.
-func isExposed(info fs.FileInfo) bool {
+// The service's group may read ours too, for root checks the service's files.
+func isExposed(mode fs.FileMode, ours bool, group string) bool {
 	others := fs.FileMode(0o026)
-	if int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() {
+	if ours && group != serviceGroup {
 		others |= 0o040
 	}
-	return info.Mode()&others != 0
+	return mode&others != 0
 }
 
 func keyFileError(err error) error {

@@ -5,7 +5,9 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"ipoibd/internal/secure"
 )
@@ -81,5 +83,44 @@ func TestARelativeKeyFileIsACredentialOrBesideTheConfiguration(t *testing.T) {
 		if c, err := Load(Flags{LinkFlags: LinkFlags{Config: file}}); err != nil || !c.Keys[0].Equal(want.Keys[0]) {
 			t.Errorf("with credentials in %q, it did not read %s (%v)", dir, path, err)
 		}
+	}
+}
+
+func TestAKeyInTheConfigurationIsNeverQuoted(t *testing.T) {
+	key := secure.GenerateKey()
+	for _, line := range []string{"KEY", "KEY: true", "port: KEY", "peers: KEY", "key_file: key KEY", "key_file KEY", "the key that all of our hosts use is KEY"} {
+		file := savedKey(t, "workers: 1\n"+strings.ReplaceAll(line, "KEY", key)+"\n", 0o600)
+		if _, err := Load(Flags{LinkFlags: LinkFlags{Config: file}}); err == nil || strings.Contains(err.Error(), key[8:20]) {
+			t.Errorf("%q: %v", line, err)
+		}
+	}
+}
+
+// A pipe that gave the key at the start has no writer at a reload.
+func TestAKeyPipeWithoutAWriterIsAnError(t *testing.T) {
+	path, done := filepath.Join(t.TempDir(), "key"), make(chan error, 1)
+	if err := syscall.Mkfifo(path, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	go func() {
+		_, err := loadWithKey(path, "auto")
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		if err == nil || !strings.Contains(err.Error(), "a pipe") {
+			t.Error(err)
+		}
+	case <-time.After(10 * time.Second):
+		t.Error("it waits for a writer")
+	}
+}
+
+func TestRootIsNotToldToLockTheServiceOut(t *testing.T) {
+	if isExposed(0o640, true, "ipoibd") {
+		t.Error("root:ipoibd with mode 640 draws a warning")
+	}
+	if !isExposed(0o640, true, "users") || !isExposed(0o644, true, "ipoibd") || !isExposed(0o660, true, "ipoibd") {
+		t.Error("an open file draws none")
 	}
 }

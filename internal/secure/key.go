@@ -8,6 +8,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -52,6 +53,11 @@ func GenerateKey() string {
 	rand.Read(s[:])
 	return base64.StdEncoding.EncodeToString(s[:])
 }
+
+var keyText = regexp.MustCompile(`[A-Za-z0-9+/]{43}=`)
+
+// HideKeys takes out of a message whatever [GenerateKey] could have returned.
+func HideKeys(message string) string { return keyText.ReplaceAllString(message, "<a key>") }
 
 // ParseKeys reads a key file: keys one a line, blank lines, and comments from a
 // #. An error quotes nothing of the file.
