@@ -3,6 +3,7 @@ package fib
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -27,19 +28,19 @@ type Static struct {
 }
 
 // Rivals reports whether the kernel has room for only one of two routes.
-func (s Static) Rivals(o Static) bool { return s.slot() == o.slot() }
+func (s Static) Rivals(o Static) bool { return s.identity() == o.identity() }
 
-// A slot is what the kernel tells routes apart by.
-type slot struct {
+// An identity is what the kernel tells routes apart by.
+type identity struct {
 	to     netip.Prefix
 	metric int
 }
 
-func (s Static) slot() slot {
+func (s Static) identity() identity {
 	if s.Metric == 0 && s.To.Addr().Is6() {
-		return slot{s.To, metric6}
+		return identity{s.To, metric6}
 	}
-	return slot{s.To, s.Metric}
+	return identity{s.To, s.Metric}
 }
 
 // A Keeper keeps the static routes of one device. It touches no route that
@@ -47,7 +48,7 @@ func (s Static) slot() slot {
 type Keeper struct {
 	netlink *netlink.Handle
 	device  int
-	added   map[slot][]netip.Addr
+	added   map[identity][]netip.Addr
 }
 
 // NewKeeper returns a keeper that has added nothing.
@@ -58,33 +59,49 @@ func NewKeeper(device int) (*Keeper, error) {
 	}
 	// This has the kernel filter dumps. An old one leaves that to the library.
 	_ = handle.SetStrictCheck(true)
-	return &Keeper{netlink: handle, device: device, added: map[slot][]netip.Addr{}}, nil
+	return &Keeper{netlink: handle, device: device, added: map[identity][]netip.Addr{}}, nil
 }
 
 // Adopt takes charge of the routes that an earlier process left on the device.
 func (k *Keeper) Adopt() error {
+	found, err := k.signed()
+	maps.Copy(k.added, found)
+	return err
+}
+
+// signed lists our routes on the device. The kernel walks all its routes for that.
+func (k *Keeper) signed() (map[identity][]netip.Addr, error) {
+	found := map[identity][]netip.Addr{}
 	for _, family := range []int{unix.AF_INET, unix.AF_INET6} {
 		routes, err := netwatch.Dump(func() ([]netlink.Route, error) {
 			return k.netlink.RouteListFiltered(family, &netlink.Route{Protocol: Protocol}, netlink.RT_FILTER_PROTOCOL)
 		})
 		if err != nil {
-			return fmt.Errorf("list routes: %w", err)
+			return nil, fmt.Errorf("list routes: %w", err)
 		}
 		for i := range routes {
 			if s, ours := k.static(&routes[i]); ours {
-				k.added[s.slot()] = s.Via
+				found[s.identity()] = s.Via
 			}
 		}
 	}
-	return nil
+	return found, nil
 }
 
 // Keep makes the wanted routes the only ones of ours, and puts back any that is
 // gone. It returns an error for each that the kernel will not have at present.
 func (k *Keeper) Keep(wanted []Static) (errs []error) {
-	kept := make(map[slot]bool, len(wanted))
+	if slices.ContainsFunc(wanted, k.differs) {
+		// Someone may have put a route in the place of ours, and that one must stay.
+		found, err := k.signed()
+		if err != nil {
+			return []error{err}
+		}
+		k.added = found
+	}
+	kept := make(map[identity]bool, len(wanted))
 	for _, s := range wanted {
-		kept[s.slot()] = true
+		kept[s.identity()] = true
 		if err := k.add(s); err != nil {
 			errs = append(errs, explain(s, err))
 		}
@@ -99,21 +116,42 @@ func (k *Keeper) Keep(wanted []Static) (errs []error) {
 	return errs
 }
 
+// differs reports whether we have added s with other gateways.
+func (k *Keeper) differs(s Static) bool {
+	via, ours := k.added[s.identity()]
+	return ours && !slices.Equal(via, s.Via)
+}
+
+// lacksGateway reports whether our route has lost some of its gateways, as only
+// IPv6 allows. It cannot see one whose first address a longer prefix covers.
+func (k *Keeper) lacksGateway(s Static) bool {
+	if s.To.Addr().Is4() || len(s.Via) < 2 {
+		return false
+	}
+	// Not by k.netlink, whose strict checking refuses the flags that the library sets.
+	routes, err := netlink.RouteGetWithOptions(s.To.Addr().AsSlice(), &netlink.RouteGetOptions{FIBMatch: true})
+	if err != nil || len(routes) == 0 || routes[0].Protocol != Protocol {
+		return false
+	}
+	found, ours := k.static(&routes[0])
+	return ours && found.Rivals(s) && len(found.Via) < len(s.Via)
+}
+
 func (k *Keeper) add(s Static) error {
-	via, ours := k.added[s.slot()]
+	_, ours := k.added[s.identity()]
 	add := k.netlink.RouteAdd
-	if ours && !slices.Equal(via, s.Via) {
+	if k.differs(s) || ours && k.lacksGateway(s) {
 		add = k.netlink.RouteReplace
 	}
 	err := add(k.route(s))
 	if err == nil || ours && errors.Is(err, unix.EEXIST) {
-		k.added[s.slot()] = s.Via
+		k.added[s.identity()] = s.Via
 		return nil
 	}
 	return err
 }
 
-func (k *Keeper) remove(at slot) error {
+func (k *Keeper) remove(at identity) error {
 	route := k.route(Static{To: at.to, Metric: at.metric})
 	route.Scope = unix.RT_SCOPE_NOWHERE // which matches any
 	if len(k.added[at]) > 1 {
