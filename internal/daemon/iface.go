@@ -191,6 +191,9 @@ func (d *daemon) keepAddresses(link int, i *iface, state tun.State, restore bool
 	if i.linkLocal.IsValid() {
 		wanted = append(wanted, i.linkLocal)
 	}
+	if slices.ContainsFunc(i.managed, func(a netip.Prefix) bool { return a.Addr().Is4() && !slices.Contains(wanted, a) }) {
+		defer i.holdRoutes(wanted, state.Addresses)()
+	}
 	for _, address := range i.managed {
 		if !slices.Contains(wanted, address) {
 			changed = true
@@ -215,6 +218,19 @@ func (d *daemon) keepAddresses(link int, i *iface, state tun.State, restore bool
 	}
 	i.managed, i.refused = wanted, refused
 	return changed
+}
+
+// holdRoutes keeps an IPv4 address on a device while it is renumbered, since the
+// kernel deletes every route with the last. The new address itself would not do:
+// in the old one's subnet it is a secondary, and goes with it.
+func (i *iface) holdRoutes(wanted, present []netip.Prefix) (release func()) {
+	if n := slices.IndexFunc(wanted, func(a netip.Prefix) bool { return a.Addr().Is4() }); n >= 0 {
+		alone := netip.PrefixFrom(wanted[n].Addr(), 32)
+		if !slices.Contains(present, alone) && i.tun.AddAddress(alone) == nil && !slices.Contains(wanted, alone) {
+			return func() { _ = i.tun.RemoveAddress(alone) }
+		}
+	}
+	return func() {}
 }
 
 func (d *daemon) addAddress(i *iface, address netip.Prefix) (added bool) {
