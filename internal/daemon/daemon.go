@@ -131,6 +131,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	if d.plane, err = newPlane(d.told, d.ifaces, d.journal, &d.Config); err != nil {
 		return err
 	}
+	d.plane.loops.changed = d.changed
 	if err := d.startRouters(); err != nil {
 		return err
 	}

@@ -59,7 +59,7 @@ func (d *daemon) refreshUnderlay() {
 		d.problems.fail(err)
 		return
 	}
-	host.Port = d.Config.Port
+	host.Port, host.Looped = d.Config.Port, d.plane.loops.list()
 	d.host.Store(host)
 	cfg := d.deviceConfig(d.told.Workers)
 	plan := d.planGIDs(host, cfg.Links)

@@ -33,6 +33,7 @@ type plane struct {
 	port     uint16
 	busyPoll time.Duration
 	refusals refusals
+	loops    loops
 
 	// Goroutines other than workers take turns at the device, so that one stopwatch can time them.
 	visitor  sync.Mutex

@@ -134,6 +134,7 @@ func (w *worker) readTUN(now roce.Time) {
 		err := q.ReadBatch(readPackets, readBytes, w.core.Buffer, func(packet []byte, work offload.Work) {
 			if w.sockets.sent(packet, w.plane.port) {
 				w.core.CountDrop(link, ipoib.DropUnderlayRoute, 1)
+				w.plane.loops.note(packet)
 			} else {
 				w.core.SendOffloaded(now, link, packet, ipoib.Offload(work))
 			}

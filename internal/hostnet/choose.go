@@ -102,10 +102,20 @@ func (s *Snapshot) examineAll(n *Needs, found []Address) (all []Underlay) {
 			if len(n.Peers) == 0 && !a.Prefix.IsSingleIP() {
 				own = append(slices.Clip(own), sample(a.Prefix))
 			}
+			for _, to := range s.Looped {
+				if w := s.from(a, to); to.Is4() == a.IP().Is4() && w.by(s.isTunnel) && n.speaksTo(to) {
+					own = append(slices.Clip(own), to)
+				}
+			}
 			all = append(all, s.examine(a, own, rival))
 		}
 	})
 	return all
+}
+
+// speaksTo reports whether a host that is not listed could be a peer.
+func (n *Needs) speaksTo(ip netip.Addr) bool {
+	return len(n.Peers) == 0 || slices.ContainsFunc(n.Allow, func(p netip.Prefix) bool { return p.Contains(ip) })
 }
 
 func (s *Snapshot) isOwn(ip netip.Addr) bool {

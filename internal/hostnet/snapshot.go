@@ -54,6 +54,8 @@ func (a Address) ExitDevice() int { return cmp.Or(a.Exit, a.EntryDevice()) }
 type Snapshot struct {
 	// Port is where our packets go, which a routing rule may look at.
 	Port uint16
+	// Looped has destinations for which our own packets have turned up in a tunnel.
+	Looped []netip.Addr
 
 	addresses []Address
 	links     map[int]Address // by index, what every address of a device shares
