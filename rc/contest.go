@@ -27,10 +27,11 @@ const (
 // contest sizes the window while others keep the queue full whatever we do.
 // Yielding to their delay would only starve us, so it does as CUBIC does.
 type contest struct {
-	doubts  int // surveys left before it ends, or 0 if there is none
-	surveys int // since it began
-	limit   int // the window that would take maxContestShare
-	stake   int // the window that takes openingShare, or 0 once that is reached
+	doubts  int  // surveys left before it ends, or 0 if there is none
+	surveys int  // since it began
+	limit   int  // the window that would take maxContestShare
+	stake   int  // the window that takes openingShare, or 0 once that is reached
+	blind   bool // the last survey could not measure the share
 
 	peak  int // the window to come back to, or 0 before the first cut
 	from  int // the window after the last cut
@@ -51,7 +52,8 @@ func (c *contest) judge(crowded bool, share float64, window int) {
 		*c = contest{}
 		return
 	}
-	if c.surveys++; window < measurableWindow {
+	c.surveys++
+	if c.blind = window < measurableWindow; c.blind {
 		c.limit = restartWindow // as far as that, like a TCP that starts
 		return
 	}

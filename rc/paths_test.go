@@ -200,6 +200,48 @@ func TestFabricJitterComesAndGoes(t *testing.T) {
 	})
 }
 
+// The delay of a longer route shrinks the window to nothing, until a survey excuses it.
+func TestFabricRouteTurnsVeryLongAndBack(t *testing.T) {
+	t.Parallel()
+	for delay, patience := range map[time.Duration]time.Duration{50 * ms: 4 * time.Second, 100 * ms: 7 * time.Second} {
+		t.Run(delay.String(), func(t *testing.T) {
+			t.Parallel()
+			model(t, path(20*Mbit, 100*ms, 0, 0), func(t *testing.T, f *fabric) {
+				f.tunnelledTCP()
+				f.run(300 * ms)
+				f.delay = delay
+				f.run(patience)
+				const d = 2 * time.Second
+				if rate := f.run(d)[0]; rate < 10*Mbit {
+					t.Errorf("%d Mbit/s after %v on the longer route", rate/Mbit, patience)
+				}
+				f.delay = 20 * us
+				f.run(5 * time.Second)
+				if rate := f.run(d)[0]; rate < 17*Mbit || f.meanQueue(d) > 15*ms {
+					t.Errorf("%d Mbit/s and %v of queue on the short route again", rate/Mbit, f.meanQueue(d))
+				}
+			})
+		})
+	}
+}
+
+func TestFabricClocksThatStep(t *testing.T) {
+	t.Parallel()
+	model(t, path(50*Mbit, 80*ms, 0, 0), func(t *testing.T, f *fabric) {
+		for range 4 {
+			f.connect()
+		}
+		for _, ahead := range []time.Duration{time.Hour + 400*ms, 700 * ms} {
+			for _, c := range f.conns {
+				f.run(330 * ms)
+				c.sender.qp.requester.window.path.clock = hostClock{f, ahead}
+			}
+		}
+		f.run(5 * time.Second)
+		wantShared(t, f, 0.95, 10*ms)
+	})
+}
+
 func wantShared(t *testing.T, f *fabric, fairness float64, queue time.Duration) {
 	const d = 5 * time.Second
 	rates := f.run(d)

@@ -70,7 +70,7 @@ func (v *surveyor) tick(now roce.Time, l load) {
 		wall = time.Duration(v.clock.Now().UnixNano())
 	}
 	interval := surveyTick
-	for interval < surveySpacing*l.rtt {
+	for interval < surveySpacing*l.rtt && !v.starved(l) {
 		interval *= 2
 	}
 	v.tickAt = now.Add(surveyTick - wall%surveyTick)
@@ -78,6 +78,15 @@ func (v *surveyor) tick(now roce.Time, l load) {
 	if onTime && (v.contest.on() || max(l.rtt-v.base.rtt(), v.delay) > v.base.target()/2) {
 		v.begin(now, l, false)
 	}
+}
+
+// starved reports whether the window waits for a survey to let it grow. On a long
+// path the next one that is due may be many seconds away.
+func (v *surveyor) starved(l load) bool {
+	if v.contest.on() {
+		return v.contest.blind && l.bytes >= restartWindow/2
+	}
+	return l.bytes < measurableWindow && l.rtt > 2*v.base.rtt()
 }
 
 func (v *surveyor) begin(now roce.Time, l load, unscheduled bool) {
