@@ -139,6 +139,22 @@ func TestSuperPacketsCrossWhole(t *testing.T) {
 	}
 }
 
+func TestSuperPacketsCrossUnderAKey(t *testing.T) {
+	t.Parallel()
+	a, b := lab.Pair(t, lab.Link{})
+	key := savedFile(t, newKey(t, a))
+	start := func(h, peer *lab.Host) *lab.Daemon {
+		return h.Daemon(append(dualStack(h, "--key-file", key), peerFlags(peer)...)...)
+	}
+	r := routeThrough(t, start(a, b), start(b, a), lab.Link{NoOffloads: true})
+	r.carry()
+	before := messagesSent(r.onA)
+	sendSegments(t, r.from, r.to, r.to.IPv4, 1400, 60_000)
+	if n := messagesSent(r.onA) - before; n > 20 {
+		t.Errorf("%d messages carried 43 segments", n)
+	}
+}
+
 func TestADatagramPeerGetsSegments(t *testing.T) {
 	t.Parallel()
 	r := newRoute(t, lab.Link{NoOffloads: true}, "--mode", "datagram", "--mtu", "1500")
