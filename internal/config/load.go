@@ -101,6 +101,7 @@ func (d *draft) finish(flags Flags) (Config, error) {
 			return Config{}, err
 		}
 		c.Interfaces = append(c.Interfaces, i.Interface)
+		c.Warnings = append(c.Warnings, i.doubtGateways()...)
 	}
 	return c, nil
 }

@@ -52,6 +52,9 @@ func (d *draft) readRoute(item *yaml.Node, at origin) (route fib.Static, err err
 	}
 	for _, e := range entries {
 		s, ok := find(routeSettings, e.key)
+		if e.key == "dev" {
+			return route, e.errorf("a route leaves by the interface that it is listed under; remove this key")
+		}
 		if !ok {
 			return route, unknownKey(e, inRoute)
 		}
@@ -85,7 +88,10 @@ func parseDestination(s string) (netip.Prefix, error) {
 		return netip.Prefix{}, nil
 	}
 	masked, err := parseAllow(s)
-	if written, _ := netip.ParsePrefix(s); err == nil && written.IsValid() && written != masked {
+	if a, _ := netip.ParseAddr(s); err == nil && a.IsUnspecified() {
+		return masked, fmt.Errorf("%s alone would be a route to one address; write default or %[1]s/0", a)
+	}
+	if written, _ := parsePrefix(s); err == nil && written.IsValid() && written != masked {
 		return masked, fmt.Errorf("%s has host bits set; write %s for the network, or %s for the host", written, masked, written.Addr())
 	}
 	return masked, err
@@ -97,6 +103,34 @@ func parseGateway(s string) (netip.Addr, error) {
 		return a, fmt.Errorf("%s is not a gateway; write another host's address on the interface, like 198.51.100.2", quote(s))
 	}
 	return a, nil
+}
+
+// doubtGateways warns of the first gateway that the interface's addresses speak
+// against. It is no error, since addresses may also come from elsewhere.
+func (i *draftInterface) doubtGateways() []string {
+	var onLink []netip.Prefix
+	for _, r := range i.Routes {
+		if len(r.Via) == 0 {
+			onLink = append(onLink, r.To)
+		}
+	}
+	onLink = append(onLink, i.Addresses...)
+	for _, r := range i.Routes {
+		for _, gateway := range r.Via {
+			var doubt string
+			switch {
+			case slices.ContainsFunc(i.Addresses, func(p netip.Prefix) bool { return p.Addr() == gateway }):
+				doubt = "is this host's own address"
+			case gateway.IsLinkLocalUnicast(), len(i.Addresses) == 0,
+				slices.ContainsFunc(onLink, func(p netip.Prefix) bool { return p.Contains(gateway) }):
+				continue
+			default:
+				doubt = "is in no subnet of " + i.Name
+			}
+			return []string{i.start.errorf("the route to %s: its gateway %s %s; write the other host's address on %s", r.To, gateway, doubt, i.Name).Error()}
+		}
+	}
+	return nil
 }
 
 func routesNode(routes []fib.Static) *yaml.Node {
@@ -112,7 +146,10 @@ func routesNode(routes []fib.Static) *yaml.Node {
 
 // routeSpellings has the keys of a route, and other programs' words for them.
 func routeSpellings() []spelling {
-	all := []spelling{{"destination", "to", inRoute}, {"dst", "to", inRoute}, {"gateway", "via", inRoute}, {"gw", "via", inRoute}}
+	all := []spelling{
+		{"destination", "to", inRoute}, {"dst", "to", inRoute},
+		{"gateway", "via", inRoute}, {"gw", "via", inRoute}, {"nexthop", "via", inRoute},
+	}
 	for _, s := range routeSettings {
 		all = append(all, spelling{s.key, s.key, inRoute})
 	}

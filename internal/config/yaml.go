@@ -274,6 +274,9 @@ type spelling struct {
 func spellings() []spelling {
 	all := []spelling{{"interfaces", "interfaces", atTop}, {"dcqcn", "dcqcn", atTop}, {"routes", "routes", inInterface}}
 	all = append(all, routeSpellings()...)
+	for _, word := range []string{"key", "keys", "psk", "secret"} { // or the nearest would be pkey
+		all = append(all, spelling{word, "key_file", atTop})
+	}
 	for _, s := range deviceSettings {
 		all = append(all, spelling{s.key, s.key, atTop})
 	}
