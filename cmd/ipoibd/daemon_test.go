@@ -164,6 +164,21 @@ func TestDoctor(t *testing.T) {
 	finish(t, a, command(t, "doctor")).prints(0, "leads into ib5")
 }
 
+func TestDoctorBesideADaemonThatItCannotAsk(t *testing.T) {
+	t.Parallel()
+	a, b := lab.Pair(t, lab.Link{})
+	a.Daemon(a.Flags(b.IPv4)...)
+	finish(t, a, commandAs(t, stranger, "doctor")).
+		prints(exitFailure, "ib0 belongs to the running daemon", "held by the running daemon", "fail  daemon", "sudo")
+}
+
+func TestDoctorNoticesAnInterfaceWithoutItsDaemon(t *testing.T) {
+	t.Parallel()
+	a, b := lab.Pair(t, lab.Link{})
+	a.Daemon(append(a.Flags(b.IPv4), "--name", "ib5", "--persist")...).Stop()
+	finish(t, a, command(t, "doctor")).prints(0, "warn  daemon", "ib5 has no daemon", "ipoibd remove ib5")
+}
+
 // children returns the processes that pid has started.
 func children(pid int) (pids []int) {
 	stats, _ := filepath.Glob("/proc/[0-9]*/stat")

@@ -40,6 +40,7 @@ func (c *doctorCmd) Run(ctx context.Context) error {
 	subject := doctor.Subject{Config: cfg}
 	var running []config.Interface
 	daemons, unasked := control.QueryAll(ctx)
+	subject.Unasked = unasked != nil && !errors.Is(unasked, control.ErrNoDaemon)
 	for _, d := range daemons {
 		for _, i := range d.Interfaces {
 			subject.Served = append(subject.Served, i.Name)
@@ -90,7 +91,7 @@ func examineDaemons(ctx context.Context, daemons []ipoib.Status, unasked error) 
 		return nil
 	}
 	if unasked != nil {
-		return []doctor.Finding{{Check: "daemon", Verdict: doctor.Warn, Detail: "its links were not examined", Fix: oneLine(unasked.Error())}}
+		return []doctor.Finding{{Check: "daemon", Verdict: doctor.Fail, Detail: "its links were not examined", Fix: oneLine(unasked.Error())}}
 	}
 	select {
 	case <-time.After(doctor.WatchTime(daemons)):

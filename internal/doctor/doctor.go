@@ -39,6 +39,8 @@ type Subject struct {
 	Config config.Config
 	// Served names the interfaces of the daemons that are already running.
 	Served []string
+	// Unasked says that a daemon is running, but refused to answer or hangs.
+	Unasked bool
 	// Exporter is where a running daemon with no interface holds the UDP port.
 	Exporter []netip.Addr
 }
@@ -66,6 +68,9 @@ func (e *exam) run(ctx context.Context) (_ []Finding, err error) {
 	}
 	var tunnels []int
 	for _, link := range e.links {
+		if e.Unasked && isHeldByDaemon(link) {
+			e.Served = append(e.Served, link.Attrs().Name)
+		}
 		if e.isOurs(link) {
 			tunnels = append(tunnels, link.Attrs().Index)
 		}
@@ -84,6 +89,7 @@ func (e *exam) run(ctx context.Context) (_ []Finding, err error) {
 	}
 	e.checkTUN()
 	e.checkCapabilities()
+	e.checkLeft()
 	for _, i := range e.Config.Interfaces {
 		e.checkName(i)
 		e.checkUnderlay(ctx, i)

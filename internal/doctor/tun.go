@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -75,9 +76,35 @@ func (e *exam) checkName(i config.Interface) {
 		e.report(check, Fail, i.Name+" exists and is not a TUN device", fix)
 	case slices.Contains(e.Served, i.Name):
 		e.ok(check, "%s belongs to the running daemon", i.Name)
-	case tun.NonPersist || tun.Queues+tun.DisabledQueues > 0 || tun.RawFlags&unix.IFF_LOWER_UP != 0:
+	case inUse(tun):
 		e.report(check, Fail, i.Name+" is in use", "stop the program that holds it, or "+fix)
 	default:
 		e.ok(check, "%s is a TUN device that was prepared, or left by --persist", i.Name)
 	}
+}
+
+// checkLeft reports the interfaces that have outlived their daemon. They keep
+// their addresses and routes, so they look fine and carry nothing.
+func (e *exam) checkLeft() {
+	for _, link := range e.links {
+		if tun, ok := link.(*netlink.Tuntap); ok && isMarked(tun) && !inUse(tun) {
+			e.report("daemon", Warn, tun.Name+" has no daemon, and carries nothing",
+				"start ipoibd (journalctl -u ipoibd says why it stopped), or run ipoibd remove "+tun.Name)
+		}
+	}
+}
+
+func isHeldByDaemon(link netlink.Link) bool {
+	tun, ok := link.(*netlink.Tuntap)
+	return ok && isMarked(tun) && inUse(tun)
+}
+
+// isMarked goes by the alias that a daemon gives the devices that it makes.
+func isMarked(tun *netlink.Tuntap) bool {
+	word, _, _ := strings.Cut(tun.Alias, " ")
+	return word == "ipoibd"
+}
+
+func inUse(tun *netlink.Tuntap) bool {
+	return tun.NonPersist || tun.Queues+tun.DisabledQueues > 0 || tun.RawFlags&unix.IFF_LOWER_UP != 0
 }
