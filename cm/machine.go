@@ -51,6 +51,7 @@ type machine struct {
 	dice   dice
 	out    outbox
 	qpns   qpnTable
+	pace   pace
 	lanes  [mad.MaxLanes]laneLoad
 }
 
@@ -99,7 +100,7 @@ func (m *machine) tally(c *conn, n int) {
 func (m *machine) await(now roce.Time, c *conn, s state, request mad.Message) {
 	m.enter(c, s)
 	c.pending, c.retries, c.acknowledged = request, c.maxRetries, false
-	c.deadline = now.Add(c.timeout.Duration())
+	c.deadline = now.Add(m.pace.patience(now, c.timeout.Duration()))
 	m.out.send(c.peer, request)
 }
 
@@ -116,7 +117,7 @@ func (m *machine) timeout(now roce.Time, c *conn) {
 	switch {
 	case c.retries > 0:
 		c.retries--
-		c.deadline = now.Add(c.timeout.Duration())
+		c.deadline = now.Add(m.pace.patience(now, c.timeout.Duration()))
 		m.out.counters.Resent++
 		m.out.send(c.peer, c.pending)
 	case c.state == reqSent:
@@ -131,6 +132,7 @@ func (m *machine) timeout(now roce.Time, c *conn) {
 
 func (m *machine) establish(now roce.Time, c *conn) {
 	p := c.peer
+	m.pace.answered(now, c.started)
 	m.enter(c, established)
 	m.supersede(now, c)
 	p.setQPN(c.PeerQPN)

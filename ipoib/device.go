@@ -15,7 +15,7 @@ import (
 
 // notesAtOnce bounds one call of Control, so that the worker that makes it is
 // soon back with its packets.
-const notesAtOnce = 128
+const notesAtOnce = 256
 
 // Device is one RoCE device, with its GID table and QP1, and the IPoIB links on
 // it. It is safe for concurrent use, but see [Device.Status].

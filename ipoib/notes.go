@@ -51,7 +51,7 @@ func (l *link) take(now roce.Time, n *forward.Note) {
 	case forward.FirstData:
 		l.hosts.Confirm(now, c)
 	case forward.Stall:
-		l.hosts.Stalled(now, c, n.Stalled)
+		l.hosts.Stalled(now, c, n.Stalled, n.Large)
 	case forward.Failure:
 		l.hosts.Failed(now, c, n.Err)
 	}

@@ -221,7 +221,7 @@ func TestBlockedDeviceCausesNoStorm(t *testing.T) {
 	p.wantErr("the pause is not held against the peer", p.qp.Err(), nil)
 }
 
-func TestSilentPeerFailsInAboutASecond(t *testing.T) {
+func TestSilentPeerFailsAfterSomeSecondsAndFewResends(t *testing.T) {
 	p := inFlightPeer(t, 4)
 	start := p.now
 	for p.qp.Err() == nil {
@@ -229,7 +229,7 @@ func TestSilentPeerFailsInAboutASecond(t *testing.T) {
 		p.read()
 	}
 	p.wantErr("silence", p.qp.Err(), ErrRetries)
-	if d := p.now.Sub(start); d < 990*ms || d > 1300*ms || p.counters.Retransmitted > 40 {
+	if d := p.now.Sub(start); d < giveUpAfter || d > giveUpAfter+1300*ms || p.counters.Retransmitted > 50 {
 		t.Errorf("failed after %v and %d resends", d, p.counters.Retransmitted)
 	}
 }
@@ -238,7 +238,7 @@ func TestBlackHoleForLargePacketsFails(t *testing.T) {
 	p := inFlightPeer(t, 1)
 	start := p.now
 	for n := 2; p.qp.Err() == nil; n++ {
-		if p.now.Sub(start) > 1300*ms {
+		if p.now.Sub(start) > giveUpAfter+1300*ms {
 			t.Fatal("small packets that arrive keep a useless connection alive")
 		}
 		p.send(1, 0)

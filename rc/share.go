@@ -22,10 +22,10 @@ const (
 
 	// When receivers run short, those that have made no progress for these times
 	// lose their unfinished messages, and their packets out of order. Losing the
-	// latter slows a peer badly, so that waits until it has probably given up.
+	// latter slows a peer badly, so that waits until it has probably gone.
 	// A message that only trickles in is lost after the longer time too.
 	abandonAfter    = 200 * time.Millisecond
-	forgetAfter     = giveUpAfter
+	forgetAfter     = time.Second
 	reclaimInterval = 10 * time.Millisecond
 )
 

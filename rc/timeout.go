@@ -17,12 +17,17 @@ const (
 	lossyPlainTimeout = 10 * time.Millisecond
 	// lossMemory is how long a path counts as lossy after its last loss.
 	lossMemory = 10 * time.Second
-	// maxTailBackoff leaves enough tail resends, before giving up, to outlast heavy loss.
+	// maxTailBackoff keeps tail resends close enough to outlast heavy loss. In a long
+	// stall they thin out, to a quarter of its length: the peer may be overloaded.
 	maxTailBackoff = 75 * time.Millisecond
+	stallBackoff   = 4
+	// longWait is more than a few losses in a row explain.
+	longWait = 500 * time.Millisecond
 
 	// A selective connection fails when its oldest packet has survived both
-	// this time, or giveUpRTOs if that is longer, and this many resends.
-	giveUpAfter    = time.Second
+	// this time, or giveUpRTOs if that is longer, and this many resends. To give up
+	// on a slow peer would only make it more work, as a new connection.
+	giveUpAfter    = 5 * time.Second
 	giveUpRTOs     = 8
 	giveUpAttempts = 3
 
@@ -52,12 +57,13 @@ type retryState struct {
 	progressAt roce.Time     // when the oldest packet became the oldest
 	excused    time.Duration // time since then in which we could not send, or the peer asked us to wait
 	lossyUntil roce.Time
-	backoff    int  // timeouts since the last RTT sample (Karn's rule)
-	attempts   int  // retries since progressAt
-	rnrNAKs    int  // since progressAt
-	tailOwed   bool // a timeout has called for a tail resend
-	unanswered bool // nothing has arrived since the last one
-	rewound    bool // a NAK has been obeyed, with no progress or timeout since
+	lastWait   time.Duration // for the last acknowledgement, if that was long and needed a resend
+	backoff    int           // timeouts since the last RTT sample (Karn's rule)
+	attempts   int           // retries since progressAt
+	rnrNAKs    int           // since progressAt
+	tailOwed   bool          // a timeout has called for a tail resend
+	unanswered bool          // nothing has arrived since the last one
+	rewound    bool          // a NAK has been obeyed, with no progress or timeout since
 }
 
 func (r *retryState) sawLoss(now roce.Time) { r.lossyUntil = now.Add(lossMemory) }
@@ -87,7 +93,7 @@ func (rq *requester) advance(now roce.Time) {
 
 // timeoutInterval returns how long to wait for the next acknowledgement.
 func (rq *requester) timeoutInterval(now roce.Time) time.Duration {
-	clean, lossy, ceiling := cleanTailTimeout, lossyTailTimeout, maxTailBackoff
+	clean, lossy, ceiling := cleanTailTimeout, lossyTailTimeout, rq.tailCeiling(now)
 	if !rq.Selective {
 		clean, lossy = max(cleanPlainTimeout, rq.AckTimeout), max(lossyPlainTimeout, rq.AckTimeout)
 		ceiling = clean
@@ -98,6 +104,20 @@ func (rq *requester) timeoutInterval(now roce.Time) time.Duration {
 	}
 	measured := rq.rtt.timeout()
 	return min(max(measured, floor)<<min(rq.retry.backoff, 12), max(ceiling, floor, 2*measured))
+}
+
+// tailCeiling bounds the back-off of a selective connection. A packet that was sent
+// twice gives no RTT, so a peer that has become slow can be measured only if the next
+// is given longer than the last took.
+func (rq *requester) tailCeiling(now roce.Time) time.Duration {
+	stall := rq.stalled(now) / stallBackoff
+	if rq.rtt.smoothed == 0 {
+		stall *= 2
+	}
+	if rq.retry.attempts == 0 {
+		stall = max(stall, 2*rq.retry.lastWait)
+	}
+	return min(max(maxTailBackoff, stall), giveUpAfter/stallBackoff)
 }
 
 // armTimeout starts the timer after a transmission. New data does not restart
@@ -123,6 +143,9 @@ func (rq *requester) progress(now roce.Time, oldest bool) {
 	r := &rq.retry
 	r.tailOwed, r.unanswered, r.timeoutAt, r.expiredAt = false, false, roce.Never, 0
 	if oldest {
+		if r.lastWait = 0; r.attempts > 0 && now.Sub(r.progressAt) >= longWait {
+			r.lastWait = now.Sub(r.progressAt)
+		}
 		r.progressAt, r.excused, r.attempts, r.rnrNAKs, r.rewound = now, 0, 0, 0, false
 		r.rnrUntil = roce.Never
 	}

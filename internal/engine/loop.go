@@ -19,7 +19,7 @@ const (
 
 // Options size a [Loop].
 type Options struct {
-	ReceiveTrains int // taken from each socket in a turn
+	ReceiveTrains int // taken from a socket at once
 	BatchTrains   int
 	BatchBytes    int
 	// KeepProcessor lets a busy loop keep its Go processor while it waits, which
@@ -44,6 +44,7 @@ type Loop struct {
 	sockets   []*underlay.Socket // as inputs
 	unread    int                // the first of them that Receive has not looked at
 	receiver  *underlay.Receiver
+	reading   reading
 
 	backlog *underlay.Backlog
 	batch   *roce.Batch
@@ -59,6 +60,7 @@ func New(o Options) (*Loop, error) {
 	l := &Loop{
 		poller:   p,
 		receiver: underlay.NewReceiver(o.ReceiveTrains),
+		reading:  reading{full: o.ReceiveTrains},
 		backlog:  underlay.NewBacklog(o.BatchTrains, o.BatchBytes, o.OnFull),
 		batch:    roce.NewBatch(o.BatchBytes, o.BatchTrains),
 	}
@@ -129,12 +131,15 @@ func (l *Loop) Wake() bool { return l.poller.wake() }
 // input, or none once each has been read. They are valid until the next call.
 func (l *Loop) Receive() []roce.Train {
 	for l.unread < len(l.inputs) {
-		i := l.unread
-		l.unread++
-		if l.inputs[i].Revents != 0 {
-			if trains := l.receiver.Receive(l.sockets[i]); len(trains) > 0 {
-				return trains
-			}
+		var trains []roce.Train
+		if l.inputs[l.unread].Revents != 0 {
+			trains = l.receiver.Receive(l.sockets[l.unread])
+		}
+		if !l.reading.again(trains) {
+			l.unread++
+		}
+		if len(trains) > 0 {
+			return trains
 		}
 	}
 	return nil

@@ -126,6 +126,31 @@ func TestStartingTogetherCostsTheSameForEachPair(t *testing.T) {
 	}
 }
 
+// The traffic takes over half of each CPU, and at the start answers come after
+// timers have fired. What those send must not crowd out the traffic for good.
+func TestAClusterShortOfCPUDoesNotCollapse(t *testing.T) {
+	c := newCluster(1, 50, limits{perPacket: 1900 * time.Microsecond, bitsPerSecond: 10e9})
+	for _, h := range c.hosts {
+		h.start()
+	}
+	c.run(4 * time.Second)
+	var pairs [][2]*host
+	for _, from := range c.hosts {
+		for _, to := range c.hosts {
+			if from != to {
+				pairs = append(pairs, [2]*host{from, to})
+			}
+		}
+	}
+	for range 14 {
+		for _, p := range pairs {
+			c.emit(p[0], p[1].overlay.As4(), 100)
+		}
+		c.run(time.Second)
+	}
+	c.reachAll(t, 10*time.Second, pairs)
+}
+
 // Here only the first host lists all the others. The soak test gives every host the list.
 func TestAThousandListedHostsOfWhichATenthAreOff(t *testing.T) {
 	c := newCluster(1, 1000, modest)

@@ -28,7 +28,7 @@ const (
 	arpTime  = 3 * time.Second
 	arpQueue = 208 << 10
 
-	// One turn of the daemon reads so much.
+	// One turn reads so much. The daemon reads more trains if they are small, which only helps it.
 	trainsPerTurn  = 32
 	packetsPerTurn = 64
 )

@@ -57,6 +57,7 @@ type Conn struct {
 	sealLen           int  // of the last packets sent
 	closed, salvage   bool
 	nextStall         roce.Time
+	sentLarge         roce.Time // when it last sent what may not have fitted the path
 }
 
 // drain is a worker's wish to hear when the connection has none of its packets left.
@@ -170,6 +171,9 @@ func (c *Conn) transmit(now roce.Time, b *roce.Batch) (sent, more bool) {
 	more = c.qp.Transmit(now, b, quantum)
 	packets, bytes := b.Added()
 	l.tally.transmitted(packets-packetsBefore, bytes-bytesBefore)
+	if bytes-bytesBefore > int(roce.MinPathMTU) {
+		c.sentLarge = now
+	}
 	if c.detour.lossy(now, packets-packetsBefore, int(l.tally.RC.Retransmitted-resent)) {
 		l.note(Note{Kind: Lossy, Conn: c})
 	}
@@ -200,7 +204,7 @@ func (c *Conn) advance(now roce.Time) {
 	c.schedule()
 	if stalled := c.qp.Stalled(now); now >= c.nextStall && stalled >= stallLimit {
 		c.nextStall = now.Add(stallLimit)
-		c.link.note(Note{Kind: Stall, Conn: c, Stalled: stalled})
+		c.link.note(Note{Kind: Stall, Conn: c, Stalled: stalled, Large: now.Sub(c.sentLarge) <= stalled})
 	}
 	c.reportDrains()
 }

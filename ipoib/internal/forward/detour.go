@@ -24,6 +24,7 @@ const (
 
 // detour watches a connection for signs that its path fails it.
 type detour struct {
+	trained   bool // new packets have left together, so a train may be to blame
 	timedOut  roce.Time
 	nextCheck roce.Time
 
@@ -58,12 +59,13 @@ func (d *detour) duplicate(now roce.Time, psn roce.PSN) bool {
 // lossy counts packets that have left, and reports whether too many were resends.
 func (d *detour) lossy(now roce.Time, sent, resent int) bool {
 	d.sent, d.resent = d.sent+sent, d.resent+resent
-	lossy := d.resent >= lossyResends && 5*d.resent >= d.sent
+	d.trained = d.trained || sent-resent > 1
+	lossy := d.trained && d.resent >= lossyResends && 5*d.resent >= d.sent
 	if lossy || d.sent >= lossySample {
 		d.sent, d.resent = 0, 0
 	}
 	if lossy = lossy && now >= d.nextLossy; lossy {
-		d.nextLossy = now.Add(lossyInterval)
+		d.nextLossy, d.trained = now.Add(lossyInterval), false
 	}
 	return lossy
 }

@@ -37,7 +37,7 @@ const (
 
 	// FirstData says that Conn has received something.
 	FirstData
-	// Stall says that Conn has made no progress for Stalled.
+	// Stall says that Conn has made no progress for Stalled, and if Large, that the size of its packets may be why.
 	Stall
 	// Lossy says that Conn resends much of what it sends.
 	Lossy
@@ -57,6 +57,7 @@ type Note struct {
 	Host    HostID
 	Conn    *Conn
 	Stalled time.Duration
+	Large   bool
 	Err     error
 }
 

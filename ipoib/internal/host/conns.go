@@ -168,8 +168,6 @@ func (h *host) close(now roce.Time, p *path.Path, c *Conn, cause error) {
 
 // stalled takes a connection that has made no progress for so long.
 func (h *host) stalled(now roce.Time, p *path.Path, c *Conn, stalled time.Duration) {
-	h.readGauges(p)
-	p.Suspect(now, c.PathMTU)
 	if c.Extended || !c.sends() {
 		return
 	}

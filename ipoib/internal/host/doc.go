@@ -7,5 +7,5 @@
 // when [Table.Deadline] comes.
 //
 // The package knows nothing of neighbours, workers or sockets. It may import
-// roce, cm, frame, qpn, and its siblings path, gid, gauge, fifo and timer.
+// roce, cm, frame, limit, qpn, and its siblings path, gid, gauge, fifo and timer.
 package host

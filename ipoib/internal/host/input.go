@@ -128,7 +128,7 @@ func (t *Table) Check(now roce.Time, id ID, c *Conn) {
 		p = h.active
 		p.SuspectTrains(now)
 	}
-	if h != nil && h.greets() { // another stack's answer might be taken for a search's
+	if h != nil && h.greets() && (c == nil || t.checks.Take(now, inquiryRate, 1)) { // another stack's answer might be taken for a search's
 		p.Check(now)
 	}
 	t.settle(now)
@@ -158,8 +158,15 @@ func (t *Table) Confirm(now roce.Time, c *Conn) {
 }
 
 // Stalled says that a connection has made no progress for so long.
-func (t *Table) Stalled(now roce.Time, c *Conn, stalled time.Duration) {
+func (t *Table) Stalled(now roce.Time, c *Conn, stalled time.Duration, large bool) {
 	h, p := t.roster.find(c.Key)
+	h.readGauges(p)
+	if large {
+		p.Suspect(now, c.PathMTU)
+	}
+	if stalled >= doubtAfter && t.doubts.Take(now, inquiryRate, 1) {
+		p.Doubt(now) // if the host has restarted, its answer says so
+	}
 	h.stalled(now, p, c, stalled)
 	h.try(now, t.view, p)
 	t.settle(now)

@@ -2,9 +2,11 @@ package host
 
 import (
 	"slices"
+	"time"
 
 	"ipoibd/cm"
 	"ipoibd/internal/frame"
+	"ipoibd/internal/limit"
 	"ipoibd/internal/timer"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/ipoib/internal/path"
@@ -13,6 +15,13 @@ import (
 
 // hostsAtOnce bounds one call of Advance, so that its caller is not kept from packets.
 const hostsAtOnce = 64
+
+// doubtAfter is how long a connection stalls before its host is asked.
+const doubtAfter = 500 * time.Millisecond
+
+// inquiryRate bounds the questions that stalled connections prompt. When many stall
+// at once the cause is overload, which more packets would only make worse.
+var inquiryRate = limit.Rate{PerSecond: 2, Burst: 6}
 
 // Table holds the hosts of one link. It is not safe for concurrent use.
 type Table struct {
@@ -26,6 +35,8 @@ type Table struct {
 	conns  map[roce.QPN]*Conn
 	timers timer.Heap[*host]
 	out    outbox
+
+	doubts, checks limit.Bucket
 }
 
 // NewTable returns a table with no hosts, whose interface is down.

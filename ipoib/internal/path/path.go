@@ -156,7 +156,7 @@ func (p *Path) Survey(now roce.Time) {
 func (p *Path) Searching() bool { return p.search.step != idle }
 
 // AnySize is the size of a question whose answer does not tell it.
-const AnySize = int(roce.MaxPathMTU)
+const AnySize = 2 * int(roce.MaxPathMTU)
 
 // Answered takes the far end's answer to a question of so many bytes.
 func (p *Path) Answered(now roce.Time, size int) {
@@ -167,6 +167,9 @@ func (p *Path) Answered(now roce.Time, size int) {
 	p.trainsAnswered(now, size)
 	p.follow(p.search.answered(now, size))
 }
+
+// Doubt has the far end asked, at most once a second, however lately it has answered.
+func (p *Path) Doubt(now roce.Time) { p.proof.doubt(now) }
 
 // Prove notes that the far end has just shown that it hears us.
 func (p *Path) Prove(now roce.Time) { p.proof.answered(now) }

@@ -25,6 +25,8 @@ func (p *proof) answered(now roce.Time) {
 // renew wants an answer at once, unless there is a recent one.
 func (p *proof) renew(now roce.Time) { p.due = max(p.due, now) }
 
+func (p *proof) doubt(now roce.Time) { p.due = min(p.due, max(now, p.asked.Add(retryInterval))) }
+
 func (p *proof) nextQuestion() roce.Time {
 	switch {
 	case p.asked < p.due:

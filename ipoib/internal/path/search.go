@@ -31,6 +31,8 @@ const (
 	// nextRise follows a rise that worked, since there may be more to gain.
 	nextRise       = time.Second
 	surveyInterval = 30 * time.Second
+	// quietFor spares a host that is merely slow from being asked at every stall.
+	quietFor = time.Second
 )
 
 // search finds the largest packet that a path carries.
@@ -44,7 +46,7 @@ type search struct {
 	strikes  int
 	deadline roce.Time // of the step, or of the next rise
 
-	nextSurvey roce.Time
+	nextSurvey, quietUntil roce.Time
 }
 
 // verdict is what a search wants: a question of this size, or if there is a
@@ -64,7 +66,7 @@ func (s *search) surveyDue(now roce.Time) bool {
 }
 
 func (s *search) begin(now roce.Time, size roce.PathMTU) verdict {
-	if s.step != idle || size <= roce.MinPathMTU {
+	if s.step != idle || size <= roce.MinPathMTU || size <= s.size && now < s.quietUntil {
 		return verdict{}
 	}
 	s.from, s.size, s.strikes = size, size, 0
@@ -83,7 +85,7 @@ func (s *search) rest(now roce.Time, d time.Duration) { s.step, s.deadline = idl
 
 func (s *search) answered(now roce.Time, size int) verdict {
 	switch {
-	case s.step == small:
+	case s.step == small && (size < int(s.size) || size >= AnySize): // or else the large one was only late
 		if s.strikes++; s.strikes == strikesToHalve {
 			s.size, s.strikes = s.size/2, 0
 		}
@@ -96,6 +98,7 @@ func (s *search) answered(now roce.Time, size int) verdict {
 		s.rest(now, nextRise)
 		return verdict{size: s.size, cause: errGrew}
 	default:
+		s.quietUntil = now.Add(quietFor)
 		if s.rest(now, riseInterval); s.size < s.from {
 			return verdict{size: s.size, cause: errBlackHole}
 		}
@@ -110,6 +113,9 @@ func (s *search) timeout(now roce.Time, current roce.PathMTU) verdict {
 		return s.ask(now, rise)
 	case large:
 		return s.ask(now, small)
+	case small:
+		s.quietUntil = now.Add(quietFor)
+		fallthrough
 	default:
 		s.rest(now, riseInterval)
 		return verdict{}

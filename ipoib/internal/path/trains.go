@@ -86,7 +86,7 @@ func (p *Path) trainsTimeout(now roce.Time) {
 		p.askOfTrains(now, alone)
 	default:
 		t.suspected = p.Searching()
-		p.judgeTrains(now, false, answerWait)
+		p.judgeTrains(now, false, quietFor)
 	}
 }
 
