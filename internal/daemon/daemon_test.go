@@ -151,11 +151,12 @@ func descriptors(t *testing.T) map[int]string {
 // never come. So that few are shed, they are ECN-capable and never far ahead of
 // the receiver.
 func flow(out, in *net.UDPConn, packets int, missing *atomic.Uint64) error {
-	const ahead = 4 // so that all flows together stay within what an untried connection may queue
+	// All flows together stay within what an untried connection may queue.
+	const ahead, largest = 8, 6000
 	if err := ipv4.NewConn(out).SetTOS(int(roce.ECT0)); err != nil {
 		return err
 	}
-	to, buffer := in.LocalAddr().(*net.UDPAddr).AddrPort(), make([]byte, 20000)
+	to, buffer := in.LocalAddr().(*net.UDPAddr).AddrPort(), make([]byte, largest)
 	for sent, received := 0, 0; received < packets; {
 		if sent < received+ahead { // also past the last, which may be the one that is shed
 			binary.BigEndian.PutUint32(buffer, uint32(sent))
@@ -200,12 +201,8 @@ func TestFourWorkersKeepEachFlowInOrder(t *testing.T) {
 		onA.status()
 		onB.reload <- struct{}{}
 	}
-	// On a starved machine a connection's queue can pass its limits. No other packet may be lost.
-	var shed uint64
-	for _, reason := range []string{"queue_delay", "queue_full"} {
-		shed += onA.drops()[reason] + onB.drops()[reason]
-	}
-	if missing.Load() > shed {
+	// On a starved machine a packet can outstay the queue's limit. No other may be lost.
+	if shed := onA.drops()["queue_delay"] + onB.drops()["queue_delay"]; missing.Load() > shed {
 		t.Errorf("%d packets are missing, and %d were shed; drops: %v, %v", missing.Load(), shed, onA.drops(), onB.drops())
 	}
 	must(t, a.Transfer(b, b.Overlay6, 16<<20))

@@ -48,8 +48,8 @@ func (h *Host) Flood(to netip.Prefix, size, perSecond int) *Load {
 	context.AfterFunc(l.ctx, func() { _ = socket.Close() })
 	l.running.Go(func() {
 		start, addr, payload := time.Now(), to.Addr(), make([]byte, size)
-		for n := time.Duration(0); l.ctx.Err() == nil; n++ {
-			time.Sleep(time.Until(start.Add(n * time.Second / time.Duration(perSecond))))
+		for n := 0; l.ctx.Err() == nil; n++ {
+			time.Sleep(time.Until(start.Add(time.Duration(n) * time.Second / time.Duration(perSecond))))
 			if _, err := socket.WriteToUDPAddrPort(payload, netip.AddrPortFrom(addr, 9)); err == nil {
 				l.done.Add(1)
 			}

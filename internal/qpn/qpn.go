@@ -16,8 +16,9 @@ const (
 	serialBits = 14
 	prefixMask = 0x3f
 
-	// Steers and Serials are how many values those fields have.
-	Steers  = 1 << steerBits
+	// Steers is how many values that field has.
+	Steers = 1 << steerBits
+	// Serials is the same for the serial.
 	Serials = 1 << serialBits
 
 	// SteerByte is the place in a packet, counted from its BTH, of the byte

@@ -17,7 +17,8 @@ func TestAGreedyPartyLeavesRoom(t *testing.T) {
 	if first, second := fill(&q, 1), fill(&q, 2); first != 50 || second != 25 {
 		t.Errorf("shares of %d and %d, want 50 and 25", first, second)
 	}
-	for party := 3; fill(&q, party) > 0; party++ {
+	for party := 3; fill(&q, party) > 0; {
+		party++
 	}
 	if q.Len() != 200 {
 		t.Errorf("the crowd was stopped at %d, want twice the limit", q.Len())

@@ -259,7 +259,7 @@ func (l *link) retry(now roce.Time, h *host) {
 		}
 		return
 	}
-	packets := append(h.returned, l.exits.unconnected.release(&h.waiting)...)
+	packets := slices.Concat(h.returned, l.exits.unconnected.release(&h.waiting))
 	h.returned = nil
 	l.resume(packets, func(p *packet) {
 		switch {
