@@ -27,7 +27,7 @@ BENCHFLAGS ?=
 WITH_BINARY := IPOIBD_BINARY=$(CURDIR)/bin/ipoibd
 COMPAT = $(WITH_BINARY) scripts/go-test -parallel 4 ./compat
 
-.PHONY: build demo test compat lint interop bench bench-release plots soak fuzz clean help root
+.PHONY: build demo test test-tools compat lint interop interop-tools bench bench-release plots soak fuzz clean help root
 
 build: ## Build a static bin/ipoibd
 	CGO_ENABLED=0 $(GO) build -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o bin/ipoibd ./cmd/ipoibd
@@ -40,13 +40,15 @@ demo: root build ## Link two namespaces and send traffic between them (root)
 # so the race detector would slow them and find nothing. A package with tests too
 # slow for it, marked !race, runs both ways. compat comes last, because it fails
 # in a checkout without history.
-test: root build ## Run the unit, simulator, end-to-end and compatibility tests (root)
-	@scripts/need $(LAB_PACKAGES) gcc libc6-dev
-	$(GO) mod download
+test: root build test-tools ## Run the unit, simulator, end-to-end and compatibility tests (root)
 	CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $$($(GO) list ./... | grep -Ev '/(e2e|compat|internal/sim)$$')
 	scripts/go-test $(sort ./internal/sim/ $(dir $(shell grep -rlx --include='*_test.go' '//go:build !race' .)))
 	$(WITH_BINARY) scripts/go-test -parallel 6 -timeout 15m ./e2e
 	$(COMPAT)
+
+test-tools:
+	@scripts/need $(LAB_PACKAGES) gcc libc6-dev
+	$(GO) mod download
 
 compat: root build ## Run only the tests against the releases, which need git history (root)
 	@scripts/need $(LAB_PACKAGES)
@@ -62,11 +64,13 @@ lint: $(GOLANGCI) ## Run the static checks
 $(GOLANGCI):
 	CGO_ENABLED=0 GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
 
-interop: root build ## Test against Linux's IPoIB driver, tshark, Scapy and Prometheus (root)
+interop: root build interop-tools ## Test against Linux's IPoIB driver, tshark, Scapy and Prometheus (root)
+	$(WITH_BINARY) scripts/go-test -tags interop -timeout 20m ./interop/...
+
+interop-tools:
 	@scripts/need $(LAB_PACKAGES) $$(sed 's/#.*//' interop/packages.txt)
 	$(GO) mod download
 	interop/rxe-lab/ipoib-rxe/build
-	$(WITH_BINARY) scripts/go-test -tags interop -timeout 20m ./interop/...
 
 bench: root build ## Compare with wireguard-go, VXLAN and the bare link; BENCHFLAGS=-h for choices (root)
 	@scripts/need $(LAB_PACKAGES) iperf3 redis-server redis-tools
