@@ -7,8 +7,12 @@ import (
 	"ipoibd/roce"
 )
 
-// challengeInterval bounds what stale messages can prompt.
-const challengeInterval = 5 * time.Second
+const (
+	// challengeInterval bounds what stale messages can prompt.
+	challengeInterval = 5 * time.Second
+	// ignoredTries is how many of our initiations must fail before a stale one is answered.
+	ignoredTries = 4
+)
 
 // desk is where a gate leaves work for the guard. Nothing here is slow.
 type desk struct {
@@ -80,6 +84,13 @@ func (d *desk) initiation(pair Pair, k Key, m *message) error {
 	if s := p.unconfirmed(false); s != nil && s.peer == origin {
 		p.inbox.repeated = true
 		d.guard.schedule(d.now, p)
+	}
+	// If both clocks were set back, each host takes the other's initiations for replays.
+	if p.sending() == nil && p.initiating.tries >= ignoredTries && origin.instance != p.initiated.instance && !p.challenged.within(d.now, challengeInterval) {
+		p.challenged.set(d.now)
+		p.inbox.initiation, p.inbox.key = new(*m), k
+		d.guard.schedule(d.now, p)
+		return ErrTaken
 	}
 	return d.stale(p, origin, p.initiated)
 }

@@ -140,6 +140,35 @@ func TestAClockMayBeSetBack(t *testing.T) {
 	}
 }
 
+// Each has seen a stamp of the other's earlier run, and so takes its initiations for replays.
+func TestBothClocksMayBeSetBack(t *testing.T) {
+	a, b := newPair(t)
+	fromA := a.first(initiationType)
+	var fromB *parcel
+	a.lose = func(p *parcel) bool {
+		if p.is(initiationType) {
+			fromB = p
+		}
+		return true
+	}
+	b.restart(0)
+	b.seal(a.gid)
+	a.run(latency)
+	a.restart(-24 * time.Hour)
+	b.restart(-24 * time.Hour)
+	_, _ = a.open(fromB), b.open(fromA)
+	a.run(latency)
+	a.lose = func(*parcel) bool { return false }
+	for range 100 {
+		a.seal(b.gid)
+		b.seal(a.gid)
+		a.run(100 * ms)
+	}
+	if a.state(b) != Encrypted || b.state(a) != Encrypted {
+		t.Errorf("after ten seconds they are %v and %v", a.state(b), b.state(a))
+	}
+}
+
 // flow sends unicast and broadcast both ways, with every packet late by a
 // round trip, and returns the key IDs that it has seen.
 func flow(a, b *host, interval, span time.Duration) map[keyID]bool {
