@@ -24,7 +24,7 @@ var soakGauges = []struct {
 	{"process_resident_memory_bytes", 8 << 20},
 	{"go_memstats_next_gc_bytes", 4 << 20}, // Follows the live heap, and not the garbage.
 	{"go_goroutines", 2},
-	{"process_open_fds", 12}, // A connection's spare source ports open on first use.
+	{"process_open_fds", 4 * 12}, // The spare source ports of each kind of traffic open on first use.
 }
 
 // One daemon runs throughout, under TCP in both directions and 1 % frame loss.
