@@ -21,9 +21,9 @@ const (
 	// Serials is the same for the serial.
 	Serials = 1 << serialBits
 
-	// SteerByte is the place in a packet, counted from its BTH, of the byte
-	// whose SteerMask bits are the destination's steer.
+	// SteerByte is the place in a packet, counted from its BTH, of the byte that holds the destination's steer.
 	SteerByte = 7
+	// SteerMask picks the steer out of that byte.
 	SteerMask = Steers - 1
 )
 
