@@ -77,19 +77,24 @@ func sentBy(t *testing.T, h *lab.Host, device string) (bytes int) {
 
 func TestTwoNICsShareTheLoadAndCoverForEachOther(t *testing.T) {
 	t.Parallel()
+	carrier := func(a, _ *lab.Host) func() {
+		a.IP("link set eth0 down")
+		return func() { a.IP("link set eth0 up") }
+	}
+	silence := func(_, b *lab.Host) func() { return b.Drop(`iifname "eth0"`).Remove }
 	for name, cut := range map[string]func(a, b *lab.Host) (mend func()){
-		"carrier": func(a, _ *lab.Host) func() {
-			a.IP("link set eth0 down")
-			return func() { a.IP("link set eth0 up") }
-		},
-		"silence": func(_, b *lab.Host) func() { return b.Drop(`iifname "eth0"`).Remove },
+		"carrier": carrier, "silence": silence, "carrier, sealed": carrier, "silence, sealed": silence,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			a, b := lab.Pair(t, lab.Link{})
 			atA, atB := secondCable(a, b, lab.Link{})
-			onA := a.Daemon(a.Flags(a.IPv4, b.IPv4, atA, atB)...)
-			b.Daemon(b.Flags(a.IPv4, b.IPv4, atA, atB)...)
+			var key []string
+			if strings.HasSuffix(name, "sealed") {
+				key = []string{"--key-file", savedFile(t, newKey(t, a))}
+			}
+			onA := a.Daemon(append(a.Flags(a.IPv4, b.IPv4, atA, atB), key...)...)
+			b.Daemon(append(b.Flags(a.IPv4, b.IPv4, atA, atB), key...)...)
 			a.Shape("eth0", "20mbit", 64<<10)
 			a.Shape("eth1", "20mbit", 64<<10)
 			var streams []*lab.Stream

@@ -13,16 +13,24 @@ import (
 // Of the network's equal routes, those in use die. If one in four of the rest is dead
 // too, finding a pair that works is a matter of luck, and may take longer.
 func TestTrafficLeavesADeadRouteWithinTwoSeconds(t *testing.T) {
+	t.Run("clear", func(t *testing.T) { leaveDeadRoutes(t, off, defaultSeeds/3) })
+	t.Run("sealed", func(t *testing.T) { leaveDeadRoutes(t, require, defaultSeeds/6) })
+}
+
+func leaveDeadRoutes(t *testing.T, mode encryption, seeds uint64) {
 	type flow struct {
 		from roce.GID
 		port uint16
 	}
 	took := map[float64][]time.Duration{}
-	for seed := range uint64(defaultSeeds / 3) {
+	for seed := range seeds {
 		s := newSim(seed)
+		if mode != off {
+			s.useKeys()
+		}
 		config := settings{
 			kind: ipoibd, mtu: ipoib.MaxMTU, linkMTU: 9000, lanes: 1 + int(seed%3), workers: 1, datagram: seed%4 == 0,
-			peers: []netip.Addr{underlayOf(1, false), underlayOf(2, false)},
+			peers: []netip.Addr{underlayOf(1, false), underlayOf(2, false)}, encryption: mode,
 		}
 		for range 2 {
 			s.addHost(false, config).start()
