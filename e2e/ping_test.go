@@ -160,33 +160,6 @@ func TestPingThroughADaemonAndAnsweredByOne(t *testing.T) {
 	wantEnd(t, endless, 1, "packets transmitted", "daemon .* has stopped")
 }
 
-func TestPingsPassADaemonThatRequiresAKey(t *testing.T) {
-	t.Parallel()
-	hosts := lab.NewSwitch(t, lab.Link{}).AddHosts(3)
-	a, b, keyless := hosts[0], hosts[1], hosts[2]
-	key := savedFile(t, newKey(t, a))
-	onA := a.Daemon(append(a.Flags(b.IPv4, keyless.IPv4), "--key-file", key)...)
-	onB := b.Daemon(append(b.Flags(a.IPv4), "--key-file", key)...)
-	awaitPeer(t, onA, b, "encrypted", isEncrypted)
-	awaitPeer(t, onB, a, "encrypted", isEncrypted)
-
-	wantEnd(t, startTool(t, keyless, "ping -c 2 -i 0.02 -W 0.5 192.0.2.1"), 1, "no answer")
-	awaitExactDrops(t, onA, "clear_text", 2)
-	rpingServer(t, keyless, "")
-	for _, target := range []string{"192.0.2.2", "192.0.2.3"} {
-		wantEnd(t, startTool(t, a, "ping -c 1 "+target), 0, "1 received")
-		must(t, scrape(a, "target="+target, "", 200, succeeded))
-	}
-	awaitExactDrops(t, onA, "clear_text", 2)
-
-	onA.Stop()
-	b.Filter(lab.RoCE, "ip dscp set 0")
-	out := probeExits(t, a, exec.Command(lab.Binary(t), probeFlags(a, b, "--key-file", key, "--strict", "--mtu", "4400")...), 1, probeLimit)
-	if !strings.Contains(out, "the way out rewrites DSCP 48 to 0") {
-		t.Errorf("a probe with the key says:\n%s", out)
-	}
-}
-
 func TestPingsFollowTheRoutes(t *testing.T) {
 	t.Parallel()
 	a, b := lab.Pair(t, lab.Link{})

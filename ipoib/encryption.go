@@ -40,6 +40,14 @@ func (d *Device) Encrypt(now roce.Time, world secure.World, policy secure.Policy
 	}
 }
 
+// SealingGate returns a new gate with which to seal the answers of [Worker.OnMAD],
+// and its questions. Call it after [Device.Encrypt].
+func (d *Device) SealingGate() *secure.Gate {
+	d.lock(0)
+	defer d.unlock()
+	return d.plane.AgentGate(d.keys.guard)
+}
+
 // keys joins a device's guard to its links. Its zero value encrypts nothing.
 type keys struct {
 	guard  *secure.Guard

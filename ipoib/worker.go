@@ -21,7 +21,7 @@ func (w *Worker) OnWake(wake func()) { w.core.OnWake(wake) }
 
 // OnMAD sets what is offered each datagram for QP1 before the links are, and told
 // whether one of them lets its source in. Under encryption it alone is also offered
-// those in clear text, whose source is let in only if it has a session. It reports
+// those that are refused as clear text, whose source is never let in. It reports
 // whether it has taken the datagram, and must neither block nor keep its arguments.
 func (w *Worker) OnMAD(take func(now roce.Time, path *roce.Path, p *roce.Packet, admitted bool) bool) {
 	w.core.OnMAD(take)

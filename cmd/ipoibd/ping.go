@@ -75,6 +75,7 @@ func (c *pingCmd) Run(ctx context.Context) error {
 		return err
 	}
 
+	plan.Prepare = s.Prepare
 	report := newPingReport(plan, names)
 	verbose := !c.JSON && !c.Quiet
 	if verbose {

@@ -14,7 +14,7 @@ import (
 // outcomeTexts gives each failure its name, and what to make of it.
 var outcomeTexts = map[ping.Outcome]struct{ name, advice string }{
 	ping.NoAnswer: {"no answer", "the host is down, something drops RoCEv2 on the way there or back, " +
-		"or an ipoibd there does not let this address in, wants a key, or is too old to answer"},
+		"or an ipoibd there does not let this address in, is too old to answer, or wants a key (then ping beside a daemon that has it)"},
 	ping.NoRoute:         {"no route", "add a route, or --bind an address that has one"},
 	ping.HostUnreachable: {"host unreachable", "nothing answers ARP or ND for that address, or a router has no way to it"},
 	ping.PortUnreachable: {"port unreachable", "the host is up, but no RoCE runs at that address"},
@@ -63,6 +63,9 @@ func (r *pingReport) line(e ping.Echo) string {
 	}
 	if e.Outcome == ping.Answered {
 		text := fmt.Sprintf("answer from %v: %s ttl=%d dscp=%d time=%.3f ms", to, which, e.HopLimit, e.Class.DSCP(), milliseconds(e.RTT))
+		if e.Sealed {
+			text += " (sealed)"
+		}
 		if e.Seen != nil && e.Seen.DSCP() != r.plan.Class.DSCP() {
 			text += fmt.Sprintf(" (the request arrived with DSCP %d)", e.Seen.DSCP())
 		}

@@ -138,7 +138,6 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	if err := d.openKeyLog(); err != nil {
 		return err
 	}
-	d.applyKeys()
 
 	if d.pings, err = openPings(d.Config.Port); err != nil {
 		return err
@@ -147,6 +146,7 @@ func (d *daemon) start(ctx context.Context) (err error) {
 	for _, w := range d.plane.workers {
 		w.core.OnMAD(d.pings.desk.Take)
 	}
+	d.applyKeys()
 
 	d.awaitNames(ctx)
 	// What is only a warning later, when there is a service to keep up, stops a start.

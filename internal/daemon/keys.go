@@ -16,11 +16,14 @@ import (
 // it and the cluster key, a capture can be decrypted.
 const keyLogVariable = "IPOIBD_KEYLOG"
 
-// applyKeys gives the device the keys of the configuration, if it has any.
+// applyKeys gives the device and the pings the keys of the configuration, if it has any.
 func (d *daemon) applyKeys() {
 	if p := d.plane; len(d.Config.Keys) > 0 {
 		world := secure.World{Random: rand.Reader, Origin: p.origin, KeyLog: d.keyLog}
-		p.control(func(now roce.Time) { p.device.Encrypt(now, world, d.Config.Policy()) })
+		p.control(func(now roce.Time) {
+			p.device.Encrypt(now, world, d.Config.Policy())
+			d.pings.desk.SetGate(p.device.SealingGate(), p.now)
+		})
 	}
 }
 

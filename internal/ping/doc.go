@@ -7,6 +7,9 @@
 //
 //	Run ── request ──▶ target ── reply ──▶ holder of the port ──▶ Hub ──▶ Inbox ──▶ Run
 //
+// If the holder is a daemon that has a session with the target, it seals each
+// request for the run to send.
+//
 // Package station finds or becomes that holder, and package exporter serves
 // pings to Prometheus. None of them uses cm, rc or ipoib.
 package ping

@@ -21,7 +21,8 @@ type Answer struct {
 	Class     roce.TrafficClass
 	HopLimit  uint8
 	// Seen is the class with which the request arrived, if the host has said.
-	Seen *roce.TrafficClass
+	Seen   *roce.TrafficClass
+	Sealed bool
 
 	at time.Time
 }
@@ -30,10 +31,16 @@ type Answer struct {
 type Inbox struct {
 	Ticket  Ticket
 	answers chan Answer
+	open    openQuestions
 }
 
 // NewInbox returns an inbox with room for so many unread answers.
-func NewInbox(ticket Ticket, room int) *Inbox { return &Inbox{ticket, make(chan Answer, room)} }
+func NewInbox(ticket Ticket, room int) *Inbox {
+	return &Inbox{Ticket: ticket, answers: make(chan Answer, room)}
+}
+
+// Expect notes a question that goes in clear text, for [Hub.Claim].
+func (in *Inbox) Expect(q Question) { in.open.add(q) }
 
 // NewTicket returns a ticket that nobody can guess.
 func NewTicket() Ticket { return Ticket(random()) }
@@ -83,15 +90,25 @@ func (h *Hub) Remove(in *Inbox) {
 	delete(h.inboxes, in.Ticket)
 }
 
-// Deliver reports whether a run was waiting for this reply. It does not block.
-func (h *Hub) Deliver(path *roce.Path, reply mad.SIDR) bool {
+func (h *Hub) inboxOf(m mad.SIDR) *Inbox {
 	h.mu.Lock()
-	in := h.inboxes[Ticket(reply.TransactionID)]
-	h.mu.Unlock()
+	defer h.mu.Unlock()
+	return h.inboxes[Ticket(m.TransactionID)]
+}
+
+// Claim reports whether m is a question that an inbox expects, or the first answer to one.
+func (h *Hub) Claim(path *roce.Path, m mad.SIDR) bool {
+	in := h.inboxOf(m)
+	return in != nil && in.open.claim(path, m)
+}
+
+// Deliver reports whether a run was waiting for this reply. It does not block.
+func (h *Hub) Deliver(path *roce.Path, reply mad.SIDR, sealed bool) bool {
+	in := h.inboxOf(reply)
 	if in == nil {
 		return false
 	}
-	a := Answer{From: path.Src.Addr(), RequestID: reply.RequestID, Class: path.Class, HopLimit: path.HopLimit}
+	a := Answer{From: path.Src.Addr(), RequestID: reply.RequestID, Class: path.Class, HopLimit: path.HopLimit, Sealed: sealed}
 	if reply.Classes {
 		a.Seen = new(reply.Seen)
 	}

@@ -44,6 +44,8 @@ type Echo struct {
 	Round      int // from 1
 	SourcePort uint16
 	Outcome    Outcome
+	// Sealed says that the request was, and so its answer must be.
+	Sealed bool
 	// By is who reported a failure by ICMP.
 	By netip.Addr
 

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"ipoibd/internal/hostnet"
-	"ipoibd/internal/mad"
 	"ipoibd/internal/underlay"
 	"ipoibd/roce"
 )
@@ -40,6 +39,9 @@ type Plan struct {
 	Class             roce.TrafficClass
 	// Burst sends every request at once, which saves a short run its wake-ups.
 	Burst bool
+	// Prepare is told of each request before it leaves. It returns the sealed
+	// packet to send, or nil for clear text.
+	Prepare func(Question) ([]byte, error)
 }
 
 // A request is an echo that may still be answered.
@@ -150,14 +152,26 @@ func (r *run) send() {
 		return
 	}
 	q.caller = r.callers[q.Target][n/len(r.Targets)%r.SourcePorts]
-	p := mad.Packet(roce.DefaultPKey, mad.SIDR{TransactionID: uint64(r.inbox.Ticket), RequestID: q.id, PKey: roce.DefaultPKey, Classes: true}.Encode())
-	q.SourcePort, q.sent = q.caller.Port(), time.Now()
-	if err := q.caller.Send(r.Targets[q.Target].To, &p); err != nil {
+	q.SourcePort = q.caller.Port()
+	if err := r.transmit(q); err != nil {
 		q.Outcome = outcomeOf(err)
 		r.report(q.Echo)
 		return
 	}
 	r.waiting = append(r.waiting, q)
+}
+
+func (r *run) transmit(q *request) error {
+	t := r.Targets[q.Target]
+	question := Question{From: roce.GIDOf(t.From.IP()), To: roce.GIDOf(t.To.Addr()), SourcePort: q.SourcePort, ID: q.id}
+	sealed, err := r.Prepare(question)
+	if err != nil {
+		return err
+	}
+	if q.Sealed, q.sent = sealed != nil, time.Now(); q.Sealed {
+		return q.caller.Write(t.To, sealed)
+	}
+	return q.caller.Send(t.To, new(question.Packet(r.inbox.Ticket)))
 }
 
 // pause returns how long to sleep, if the next request is due then.
@@ -189,7 +203,7 @@ func (r *run) isTo(q *request, a netip.Addr) bool {
 }
 
 func (r *run) answer(a Answer) {
-	if q := r.take(func(q *request) bool { return q.id == a.RequestID && r.isTo(q, a.From) }); q != nil {
+	if q := r.take(func(q *request) bool { return q.id == a.RequestID && r.isTo(q, a.From) && (a.Sealed || !q.Sealed) }); q != nil {
 		q.Outcome, q.RTT, q.Class, q.HopLimit, q.Seen = Answered, a.at.Sub(q.sent), a.Class, a.HopLimit, a.Seen
 		r.heard[q.Target] = true
 		r.report(q.Echo)

@@ -109,11 +109,10 @@ func (g *Gate) hint(p *peer, sign *instant) {
 	}
 }
 
-// HasSession reports whether the source of an arriving packet has proved the key,
-// and has not since failed a test of it. That says nothing of who sent this packet.
-func (g *Gate) HasSession(path *roce.Path) bool {
-	p := g.find(arriving(path))
-	return p != nil && p.sending() != nil && !p.lost(g.now)
+// HasSession reports whether a pair has a session to send by.
+func (g *Gate) HasSession(pair Pair) bool {
+	p := g.find(pair)
+	return p != nil && p.sending() != nil
 }
 
 func (g *Gate) judgeClear(path *roce.Path) error {

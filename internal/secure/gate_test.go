@@ -200,19 +200,19 @@ func BenchmarkSealAndOpen(b *testing.B) {
 	}
 }
 
-func TestASessionThatIsLostVouchesForNobody(t *testing.T) {
+// Or whoever drops packets for a second could have a ping go in clear text, and forge its answer.
+func TestASessionOutlastsItsPeersSilence(t *testing.T) {
 	a, b := newPair(t)
-	fromB := &roce.Path{Src: b.gid, Dst: a.gid}
-	if !a.gate.HasSession(fromB) {
-		t.Fatal("a member has no session")
-	}
-	b.policy.Keys = []Key{keyB}
-	b.restart(0)
+	withB := Pair{Local: a.gid, Remote: b.gid}
+	a.lose = func(*parcel) bool { return true }
 	for range 20 {
 		a.seal(b.gid)
 		a.run(100 * ms)
 	}
-	if a.gate.Begin(a.now); a.gate.HasSession(fromB) {
-		t.Error("a host without the key has the session of the member whose address it took")
+	if !a.gate.HasSession(withB) {
+		t.Error("two seconds of silence have ended the session")
+	}
+	if a.run(sessionLife); a.gate.HasSession(withB) {
+		t.Error("the session never ends")
 	}
 }

@@ -90,14 +90,19 @@ func (c *Caller) Send(to netip.AddrPort, p *roce.Packet) error {
 	c.path.Dst, c.path.DstPort = roce.GIDOf(to.Addr()), to.Port()
 	c.batch.Reset()
 	c.batch.Add(&c.path, p)
-	var name unix.Sockaddr = &unix.SockaddrInet6{Addr: c.path.Dst, Port: int(to.Port())}
+	return c.Write(to, c.batch.Trains()[0].Data)
+}
+
+// Write is Send for a packet that is already encoded, for this source port.
+func (c *Caller) Write(to netip.AddrPort, packet []byte) error {
+	var name unix.Sockaddr = &unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}
 	if to.Addr().Is4() {
 		name = &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
 	}
 	// An ICMP error also fails the next send, which may be to another host.
-	err := unix.Sendto(c.fd, c.batch.Trains()[0].Data, 0, name)
+	err := unix.Sendto(c.fd, packet, 0, name)
 	if err != nil && c.collect() {
-		err = unix.Sendto(c.fd, c.batch.Trains()[0].Data, 0, name)
+		err = unix.Sendto(c.fd, packet, 0, name)
 	}
 	return err
 }

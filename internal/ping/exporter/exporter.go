@@ -148,6 +148,7 @@ func (e *Exporter) scrape(r *http.Request) (*result, error) {
 	plan := ping.Plan{
 		Targets: []ping.Target{target}, Rounds: requests, SourcePorts: 1, Class: roce.ClassOf(uint8(dscp)) | roce.ECT0,
 		Burst: true, Timeout: min(answerTimeout, time.Until(deadline)),
+		Prepare: func(q ping.Question) ([]byte, error) { return e.desk.Prepare(inbox, q), nil },
 	}
 	out := &result{ipv6: to.Is6()}
 	err = ping.Run(r.Context(), plan, inbox, out.Add)

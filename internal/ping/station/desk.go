@@ -14,6 +14,7 @@ import (
 	"ipoibd/internal/limit"
 	"ipoibd/internal/mad"
 	"ipoibd/internal/ping"
+	"ipoibd/internal/secure"
 	"ipoibd/internal/underlay"
 	"ipoibd/roce"
 )
@@ -44,17 +45,19 @@ type Desk struct {
 	indexed map[roce.GIDIndex]hostnet.Address
 	limits  [64]limit.Bucket // by a hash of the source
 	total   limit.Bucket
+	sealer  *sealer // nil without a key
 }
 
 // OpenDesk returns the desk of a daemon on a UDP port.
 func OpenDesk(port uint16) (d *Desk, err error) {
 	d = &Desk{port: port, seed: maphash.MakeSeed(), callers: make(map[hostnet.Address]*underlay.Caller)}
 	d.ear = NewEar(&d.Hub, port)
-	d.relay, err = NewRelay(&d.Hub, d.holding)
+	d.relay, err = NewRelay(&d.Hub, d)
 	return d, err
 }
 
-func (d *Desk) holding() Holding {
+// Holding implements [Holder].
+func (d *Desk) Holding() Holding {
 	h := Holding{Port: d.port, Daemon: true, ProbeOnly: d.ProbeOnly.Load(), Addresses: d.ear.Addresses()}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -88,6 +91,30 @@ func (d *Desk) Set(gids map[roce.GIDIndex]hostnet.Address, class roce.TrafficCla
 	return err
 }
 
+// SetGate gives the desk the daemon's sessions, and the clock that they go by.
+func (d *Desk) SetGate(gate *secure.Gate, now func() roce.Time) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.sealer = &sealer{gate, now, roce.NewBatch(0, 1)}
+}
+
+// Prepare returns a run's request sealed, if there is a session with its target.
+// If not it returns nil, and the desk will take one answer in clear text.
+func (d *Desk) Prepare(in *ping.Inbox, q ping.Question) []byte {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	path := roce.Path{Src: q.From, Dst: q.To, SrcPort: q.SourcePort, DstPort: d.port}
+	for index, a := range d.indexed {
+		if path.Index = index; d.sealer != nil && a.IP() == q.From.Addr() {
+			if sealed := d.sealer.seal(&path, new(q.Packet(in.Ticket))); sealed != nil {
+				return sealed
+			}
+		}
+	}
+	in.Expect(q)
+	return nil
+}
+
 // Hear makes replies to an address reach the hub. Unless it is a GID, the desk
 // then holds the port there.
 func (d *Desk) Hear(a hostnet.Address) error {
@@ -118,14 +145,21 @@ func (d *Desk) Take(now roce.Time, path *roce.Path, p *roce.Packet, admitted boo
 	case !ok || !mad.Carries(p):
 		return false
 	case m.Reply:
-		return d.Hub.Deliver(path, m)
+		return (p.Sealed || d.Hub.Claim(path, m) || !d.keyed()) && d.Hub.Deliver(path, m, p.Sealed)
 	}
-	// A host answers itself, so that one list of targets serves all.
-	return (admitted || path.Src == path.Dst) && d.answer(now, path, p.PKey, m)
+	// A host answers its own questions, so that one list of targets serves all.
+	return (admitted || path.Src == path.Dst && d.Hub.Claim(path, m)) && d.answer(now, path, p, m)
 }
 
-// answer replies in any partition, since a ping asks after the host.
-func (d *Desk) answer(now roce.Time, path *roce.Path, key roce.PKey, m mad.SIDR) bool {
+func (d *Desk) keyed() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.sealer != nil
+}
+
+// answer replies in any partition, since a ping asks after the host. It seals
+// the reply if the request was sealed.
+func (d *Desk) answer(now roce.Time, path *roce.Path, request *roce.Packet, m mad.SIDR) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	local := d.indexed[path.Index]
@@ -135,7 +169,15 @@ func (d *Desk) answer(now roce.Time, path *roce.Path, key roce.PKey, m mad.SIDR)
 		return false
 	}
 	const fullMember = 0x8000 // or a limited member could not take the answer
-	reply := mad.Packet(key|fullMember, m.Answer(path.Class, d.class).Encode())
-	_ = c.Send(netip.AddrPortFrom(path.Src.Addr(), d.port), &reply) // the asker sees the loss
-	return true
+	reply := mad.Packet(request.PKey|fullMember, m.Answer(path.Class, d.class).Encode())
+	to := netip.AddrPortFrom(path.Src.Addr(), d.port)
+	if !request.Sealed {
+		_ = c.Send(to, &reply) // the asker sees the loss
+		return true
+	}
+	sealed := d.sealer.seal(&roce.Path{Index: path.Index, Src: path.Dst, Dst: path.Src, SrcPort: c.Port(), DstPort: d.port}, &reply)
+	if sealed != nil {
+		_ = c.Write(to, sealed)
+	}
+	return sealed != nil
 }

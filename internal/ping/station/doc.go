@@ -6,7 +6,7 @@
 // the ping command, uses a relay where there is one, and an ear elsewhere.
 //
 // A relay is an abstract Unix socket, so it serves its network namespace and any
-// user in it. That is safe in both directions. The holder sends nothing for a
-// client, and passes on only the replies that bear the client's ticket. A false
-// relay cannot forge one, since it never learns the random ID of a request.
+// user in it. The holder sends nothing for a client, seals nothing but pings with
+// the client's ticket, and passes on only the replies that bear it. A false relay
+// cannot forge one, since only a daemon's user is told the random ID of a request.
 package station

@@ -84,7 +84,7 @@ func (e *Ear) hear(loop *engine.Loop) {
 					continue
 				}
 				if m, ok := mad.ParseSIDR(p.Payload); ok && m.Reply {
-					e.hub.Deliver(&trains[i].Path, m)
+					e.hub.Deliver(&trains[i].Path, m, false)
 				}
 			}
 		}
@@ -108,6 +108,12 @@ func (e *Ear) Close() error {
 	e.Keep(func(Place) bool { return false })
 	return nil
 }
+
+// Holding implements [Holder].
+func (e *Ear) Holding() Holding { return Holding{Port: e.port, Addresses: e.Addresses()} }
+
+// Prepare implements [Holder]. An ear has no key.
+func (*Ear) Prepare(*ping.Inbox, ping.Question) []byte { return nil }
 
 // Addresses returns where e holds the port.
 func (e *Ear) Addresses() (all []netip.Addr) {

@@ -6,7 +6,6 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -15,17 +14,22 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"ipoibd/internal/ping"
 )
 
 // A client of a relay writes its ticket, in eight bytes. It then reads lines of
-// JSON: one [Holding], and a [ping.Answer] for each reply.
+// JSON: one [Holding], and then notices. To a daemon it also writes each
+// [ping.Question], in binary, and waits for its notice.
 const (
 	namePrefix   = "@ipoibd/ping/"
 	greetingTime = time.Second
 	maxClients   = 256
 	// inboxRoom holds a second's replies at the highest rate.
 	inboxRoom = 1024
+	// questionsPerSecond bounds what all clients together can have a daemon seal.
+	questionsPerSecond, questionBurst = 10000, 100
 )
 
 // A Holding says where a process holds the RoCEv2 port.
@@ -38,24 +42,37 @@ type Holding struct {
 	ProbeOnly bool
 }
 
+// A notice has an answer, or else the outcome of [Desk.Prepare].
+type notice struct {
+	Answer *ping.Answer `json:",omitempty"`
+	Sealed []byte       `json:",omitempty"`
+}
+
+// A Holder is a process that holds the port. A relay calls it from other goroutines.
+type Holder interface {
+	Holding() Holding
+	// Prepare is as [Desk.Prepare].
+	Prepare(*ping.Inbox, ping.Question) []byte
+}
+
 // A Relay passes replies from a hub to other processes.
 type Relay struct {
 	hub      *ping.Hub
-	holding  func() Holding
+	holder   Holder
+	pace     *rate.Limiter
 	listener net.Listener
 	stop     context.CancelFunc
 	running  sync.WaitGroup
 }
 
-// NewRelay serves the calling thread's network namespace. It calls holding from
-// other goroutines, once for each client.
-func NewRelay(hub *ping.Hub, holding func() Holding) (*Relay, error) {
+// NewRelay serves the calling thread's network namespace.
+func NewRelay(hub *ping.Hub, holder Holder) (*Relay, error) {
 	listener, err := net.Listen("unix", namePrefix+rand.Text())
 	if err != nil {
 		return nil, fmt.Errorf("open the ping socket: %w; the sandbox must allow AF_UNIX", err)
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	r := &Relay{hub: hub, holding: holding, listener: listener, stop: stop}
+	r := &Relay{hub: hub, holder: holder, pace: rate.NewLimiter(questionsPerSecond, questionBurst), listener: listener, stop: stop}
 	r.running.Go(func() { r.accept(ctx) })
 	return r, nil
 }
@@ -104,16 +121,24 @@ func (r *Relay) serve(ctx context.Context, conn net.Conn) {
 	}
 	defer r.hub.Remove(inbox)
 	_ = conn.SetReadDeadline(time.Time{})
+	prepared := make(chan []byte)
 	r.running.Go(func() {
-		_, _ = conn.Read(make([]byte, 1)) // a client says no more
-		hangUp()
+		defer hangUp()
+		for q := new(ping.Question); binary.Read(conn, binary.BigEndian, q) == nil && r.pace.Wait(ctx) == nil; {
+			select {
+			case prepared <- r.holder.Prepare(inbox, *q):
+			case <-ctx.Done():
+			}
+		}
 	})
 
 	out := json.NewEncoder(conn)
-	for err := out.Encode(r.holding()); err == nil; {
+	for err := out.Encode(r.holder.Holding()); err == nil; {
 		select {
 		case a := <-inbox.Answers():
-			err = out.Encode(a)
+			err = out.Encode(notice{Answer: &a})
+		case sealed := <-prepared:
+			err = out.Encode(notice{Sealed: sealed})
 		case <-ctx.Done():
 			return
 		}
@@ -141,47 +166,6 @@ func FindExporter() (Holding, bool) {
 		}
 	}
 	return Holding{}, false
-}
-
-// A subscription is the client's end of a relay.
-type subscription struct {
-	Holding
-	conn  net.Conn
-	limit *io.LimitedReader
-	in    *json.Decoder
-}
-
-// maxLine bounds what a false relay can make a client hold.
-const maxLine = 1 << 20
-
-func subscribe(name string, ticket ping.Ticket) (*subscription, error) {
-	conn, err := net.Dial("unix", name)
-	if err != nil {
-		return nil, err
-	}
-	s := &subscription{conn: conn, limit: &io.LimitedReader{R: conn, N: maxLine}}
-	s.in = json.NewDecoder(s.limit)
-	_ = conn.SetDeadline(time.Now().Add(greetingTime))
-	if err = binary.Write(conn, binary.BigEndian, ticket); err == nil {
-		err = s.in.Decode(&s.Holding)
-	}
-	if err != nil {
-		_ = conn.Close()
-		return nil, err
-	}
-	return s, conn.SetDeadline(time.Time{})
-}
-
-// fill puts answers into an inbox until either end hangs up.
-func (s *subscription) fill(inbox *ping.Inbox) {
-	defer s.conn.Close()
-	for {
-		var a ping.Answer
-		if s.limit.N = maxLine; s.in.Decode(&a) != nil {
-			return
-		}
-		inbox.Put(a)
-	}
 }
 
 func pause(ctx context.Context, d time.Duration) {

@@ -30,13 +30,16 @@ type Station struct {
 	port   uint16
 	joined map[string]*subscription
 	needed []hostnet.Address
-	closed bool
+	// daemons has, for an address, the daemon that prepares its requests.
+	daemons map[roce.GID]*subscription
+	closed  bool
 }
 
 // Open returns a station for a UDP port. Port 0 means that of the running daemon,
 // if there is one. It calls deaf if replies can no longer reach the inbox.
 func Open(host *hostnet.Snapshot, port uint16, deaf func(error)) (*Station, error) {
 	s := &Station{Inbox: ping.NewInbox(ping.NewTicket(), inboxRoom), host: host, deaf: deaf, joined: make(map[string]*subscription)}
+	s.daemons = make(map[roce.GID]*subscription)
 	s.hub.Add(s.Inbox)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -53,7 +56,7 @@ func Open(host *hostnet.Snapshot, port uint16, deaf func(error)) (*Station, erro
 	s.port = cmp.Or(port, roce.Port)
 	s.ear = NewEar(&s.hub, s.port)
 	var err error
-	s.relay, err = NewRelay(&s.hub, func() Holding { return Holding{Port: s.port, Addresses: s.ear.Addresses()} })
+	s.relay, err = NewRelay(&s.hub, s.ear)
 	return s, err
 }
 
@@ -103,7 +106,7 @@ func (s *Station) replace(name string) error {
 		switch {
 		case s.closed || !gone.holds(a, s.port):
 		case gone.Daemon: // taking its port would stop it from starting again
-			return errors.New("the daemon through which the answers came has stopped; ping again")
+			return errStopped
 		default:
 			if err := s.hear(a); err != nil {
 				return err
@@ -136,6 +139,17 @@ func (s *Station) Target(to netip.Addr, binds []hostnet.Bind) (ping.Target, erro
 	return t, s.hear(t.From)
 }
 
+// Prepare is for [ping.Plan]. It asks even a daemon that has no key, since a reload may bring one.
+func (s *Station) Prepare(q ping.Question) ([]byte, error) {
+	s.mu.Lock()
+	daemon := s.daemons[q.From]
+	s.mu.Unlock()
+	if daemon == nil {
+		return nil, nil
+	}
+	return daemon.prepare(q)
+}
+
 // preferDaemon returns a daemon's address that can stand in for the kernel's
 // choice, since that is the one which its peers let in.
 func (s *Station) preferDaemon(routed hostnet.Address) hostnet.Address {
@@ -162,10 +176,16 @@ func (s *Station) hear(a hostnet.Address) error {
 	// Whoever has just taken the port needs a moment to offer its relay.
 	const tries, retryAfter = 5, 40 * time.Millisecond
 	for range tries {
+		held := false
 		for _, sub := range s.joined {
 			if sub.holds(a, s.port) {
-				return nil
+				if held = true; sub.trusted {
+					s.daemons[roce.GIDOf(a.IP())] = sub
+				}
 			}
+		}
+		if held {
+			return nil
 		}
 		if err := s.ear.Listen(a); !errors.Is(err, syscall.EADDRINUSE) {
 			return err

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"ipoibd/internal/mad"
 	"ipoibd/internal/secure"
 	"ipoibd/roce"
 )
@@ -141,9 +140,6 @@ func (w *Wire) decode(single roce.Train) (p roce.Packet, ok bool) {
 	r.SetCipher(w.sealing.cipher(w.Now()))
 	r.Reset(&single)
 	err := r.Next(&p)
-	if errors.Is(err, secure.ErrClearText) && readPong(single, &p) {
-		err = nil
-	}
 	if err != nil {
 		if !errors.Is(err, secure.ErrTaken) {
 			w.Note("unreadable packets (%v)", err)
@@ -155,16 +151,6 @@ func (w *Wire) decode(single roce.Train) (p roce.Packet, ok bool) {
 		w.Note("packets with P_Key %v", p.PKey)
 	}
 	return p, ok
-}
-
-// readPong reads the answer to a ping, which is in clear text even from a peer with a key.
-func readPong(single roce.Train, p *roce.Packet) bool {
-	var r roce.Reader
-	if r.Reset(&single); r.Next(p) != nil || !mad.Carries(p) {
-		return false
-	}
-	m, ok := mad.ParseSIDR(p.Payload)
-	return ok && m.Reply
 }
 
 // Marks returns the traffic classes that have arrived so far.

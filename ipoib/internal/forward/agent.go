@@ -13,13 +13,28 @@ type Agent func(now roce.Time, path *roce.Path, p *roce.Packet, admitted bool) b
 // OnMAD sets the agent.
 func (w *Worker) OnMAD(agent Agent) { w.agent = agent }
 
+// AgentGate returns a gate with which an agent can seal its own packets.
+func (p *Plane) AgentGate(g *secure.Guard) *secure.Gate { return g.NewGate(agentOwner{p}) }
+
+// agentOwner stands for a goroutine that is no worker, and opens nothing.
+type agentOwner struct{ plane *Plane }
+
+func (agentOwner) Admit(roce.Path) (secure.Pair, bool) { return secure.Pair{}, false }
+
+func (agentOwner) Unsent(roce.Path) {}
+
+func (o agentOwner) Wake() {
+	o.plane.notes.summon()
+	o.plane.workers[0].Wake()
+}
+
 func (w *Worker) diverted(now roce.Time, a *arrival) bool {
 	return w.agent != nil && a.packet.DestQPN == roce.QP1 && w.agent(now, &a.header, &a.packet, w.admits(&a.header))
 }
 
 // divertedClear offers the agent, and nobody else, a train's nth packet, which
-// could not be read. Hosts without the key answer our pings in clear text, and the
-// ping command has no key either. Only a source with a session counts as let in.
+// could not be read. Hosts without the key answer our pings in clear text. Anyone
+// could have sent it, so its source does not count as let in.
 func (w *Worker) divertedClear(now roce.Time, t *roce.Train, n int, err error) bool {
 	if w.agent == nil || !errors.Is(err, secure.ErrClearText) {
 		return false
@@ -30,8 +45,8 @@ func (w *Worker) divertedClear(now roce.Time, t *roce.Train, n int, err error) b
 	}
 	var plain roce.Reader
 	plain.Reset(&w.clear)
-	taken := plain.Next(&a.packet) == nil && a.packet.DestQPN == roce.QP1 &&
-		w.agent(now, &a.header, &a.packet, w.admits(&a.header) && w.gate.HasSession(&a.header))
+	a.packet.Sealed = false // only a reader with a cipher sets it
+	taken := plain.Next(&a.packet) == nil && a.packet.DestQPN == roce.QP1 && w.agent(now, &a.header, &a.packet, false)
 	w.clear.Data = nil
 	return taken
 }
