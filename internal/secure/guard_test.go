@@ -123,6 +123,35 @@ func TestAReplayedInitiationLeavesNothing(t *testing.T) {
 	b.meet(a, 5*latency)
 }
 
+// These are the bounds that docs/security.md gives.
+func TestWhatAReplayDrawsFromAHostThatHasRestarted(t *testing.T) {
+	a, b := newPair(t)
+	a.seal(group)
+	a.run(time.Second)
+	initiation, beacon := *a.first(initiationType), *a.first(beaconType)
+	a.lose = func(*parcel) bool { return true }
+	replay := func(p *parcel, span time.Duration) (sent int) {
+		before := b.events[Send]
+		for end := a.now.Add(span); a.now < end; a.run(latency) {
+			_ = b.open(p)
+		}
+		return b.events[Send] - before
+	}
+
+	b.restart(0)
+	if n := replay(&initiation, unconfirmedLife+time.Second); n == 0 || n > 1+int(unconfirmedLife/serveInterval) {
+		t.Errorf("an initiation has drawn %d responses", n)
+	}
+	if n := replay(&initiation, time.Minute); n > 0 || b.state(a) != Silent {
+		t.Errorf("later it has drawn %d more, and the state is %v", n, b.state(a))
+	}
+
+	b.restart(0)
+	if n := replay(&beacon, time.Minute); n != 3 || b.state(a) != Silent {
+		t.Errorf("a beacon has drawn %d initiations, and the state is %v", n, b.state(a))
+	}
+}
+
 func TestAClockMayBeSetBack(t *testing.T) {
 	a, b := newPair(t)
 	future := a.first(initiationType)
