@@ -15,10 +15,10 @@
 //		loop.Wait(loop.NextTurn(now, deadline).Sub(now))
 //	}
 //
-// No step allocates, and only Wait blocks. A turn costs one system call to
+// No step allocates, and only Wait blocks. A busy turn costs one system call to
 // wait, one for each socket that has input, and one for each run of trains that
 // leave by the same socket.
 //
-// The package reads a clock only to end a busy poll, and knows no protocol above
+// The package reads a clock only to time its waits, and knows no protocol above
 // the train. Of this module it imports only roce and internal/underlay.
 package engine

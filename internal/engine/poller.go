@@ -18,8 +18,12 @@ const (
 	linger    = 10 * time.Millisecond
 )
 
-// maxSleep stands in for no deadline.
-const maxSleep = time.Hour
+const (
+	// maxSleep stands in for no deadline.
+	maxSleep = time.Hour
+	// A wait of dozeFrom or more need not end on time to the millisecond.
+	dozeFrom = 100 * time.Millisecond
+)
 
 // What a poller's goroutine is doing, so that waking one that is awake costs no system call.
 const (
@@ -28,12 +32,14 @@ const (
 	woken // since its last wait ended
 )
 
-// A poller is where a loop sleeps. Go's own rounds short waits up to a
-// millisecond, which is too coarse for pacing.
+// A poller is where a loop sleeps. Go's own rounds waits up to a millisecond,
+// which is too coarse for pacing, so it gets only the long ones.
 type poller struct {
 	fds      []unix.PollFd // the loop's, after the eventfd
 	polled   int           // how many of them count
+	ready    int           // how many of those the last look found ready
 	timeout  unix.Timespec
+	dozer    *dozer
 	streak   int // waits that input has cut short, up to busyAfter
 	keepP    bool
 	busyPoll time.Duration
@@ -48,7 +54,12 @@ func newPoller(keepP bool) (*poller, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
-	return &poller{keepP: keepP, eventfd: fd, polled: 1, fds: []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}}, nil
+	p := &poller{keepP: keepP, eventfd: fd, polled: 1, fds: []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}}
+	if p.dozer, err = newDozer(func() bool { p.poll(0, false); return p.ready > 0 }); err != nil {
+		_ = unix.Close(fd)
+		return nil, err
+	}
+	return p, nil
 }
 
 // watch replaces the descriptors that wait waits on, and returns them as it
@@ -93,44 +104,61 @@ func (p *poller) spin(d time.Duration) (spent time.Duration, found bool) {
 	return spent, false
 }
 
-// sleep is one system call of a wait. It reports whether there is anything to do.
+// sleep is one step of a wait. It reports whether there is anything to do.
 func (p *poller) sleep(d time.Duration) (found bool) {
 	early := d > 0 && p.state.Swap(asleep) == woken
 	if early {
 		d = 0
 	}
-	busy := p.keepP && p.streak == busyAfter
-	if busy {
-		d = min(d, linger)
+	var slept time.Duration
+	switch {
+	case d == 0 || p.keepP && p.streak == busyAfter:
+		slept = p.poll(min(d, linger), true)
+	case d < dozeFrom:
+		slept = p.poll(d, false)
+	default:
+		slept = p.doze(d)
 	}
+	found = p.state.Swap(awake) == woken || early || p.ready > 0
+	if p.fds[0].Revents != 0 {
+		var count [8]byte
+		_, _ = unix.Read(int(p.fds[0].Fd), count[:])
+	}
+	if slept >= linger {
+		p.streak = 0
+	} else if p.ready > 0 || early {
+		p.streak = min(p.streak+1, busyAfter)
+	}
+	return found
+}
+
+func (p *poller) doze(d time.Duration) (slept time.Duration) {
+	began := time.Now()
+	if !p.dozer.wait(p.fds[:p.polled], d) {
+		return p.poll(d, false)
+	}
+	return time.Since(began)
+}
+
+// poll waits in the kernel. Go's scheduler does not hear of a raw call.
+func (p *poller) poll(d time.Duration, raw bool) (slept time.Duration) {
 	p.timeout = unix.NsecToTimespec(int64(d))
 	var errno unix.Errno
 	var ready uintptr
-	if busy || d == 0 {
+	if raw {
 		ready, _, errno = unix.RawSyscall6(unix.SYS_PPOLL,
 			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(p.polled), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
 	} else {
 		ready, _, errno = unix.Syscall6(unix.SYS_PPOLL,
 			uintptr(unsafe.Pointer(&p.fds[0])), uintptr(p.polled), uintptr(unsafe.Pointer(&p.timeout)), 0, 0, 0)
 	}
-	found = p.state.Swap(awake) == woken || early || ready > 0
-	if errno != 0 {
+	if p.ready = int(ready); errno != 0 {
+		p.ready = 0
 		for i := range p.fds {
 			p.fds[i].Revents = 0
 		}
-		return found
 	}
-	if p.fds[0].Revents != 0 {
-		var count [8]byte
-		_, _ = unix.Read(int(p.fds[0].Fd), count[:])
-	}
-	// The kernel leaves in timeout what remains of it.
-	if slept := d - time.Duration(p.timeout.Nano()); slept >= linger {
-		p.streak = 0
-	} else if ready > 0 || early {
-		p.streak = min(p.streak+1, busyAfter)
-	}
-	return found
+	return d - time.Duration(p.timeout.Nano()) // the kernel leaves there what remains
 }
 
 // wake ends the current or the next wait. Any goroutine may call it. It reports
@@ -152,6 +180,7 @@ func (p *poller) wake() bool {
 func (p *poller) close() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.dozer.close()
 	_ = unix.Close(p.eventfd)
 	p.eventfd = -1
 }

@@ -3,6 +3,7 @@ package path
 import (
 	"time"
 
+	"ipoibd/internal/timer"
 	"ipoibd/roce"
 )
 
@@ -19,7 +20,7 @@ type proof struct {
 }
 
 func (p *proof) answered(now roce.Time) {
-	p.expires, p.due = now.Add(SilenceLimit), now.Add(proofInterval)
+	p.expires, p.due = now.Add(SilenceLimit), timer.About(now.Add(proofInterval))
 }
 
 // renew wants an answer at once, unless there is a recent one.
