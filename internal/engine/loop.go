@@ -60,7 +60,7 @@ func New(o Options) (*Loop, error) {
 	l := &Loop{
 		poller:   p,
 		receiver: underlay.NewReceiver(o.ReceiveTrains),
-		reading:  reading{full: o.ReceiveTrains},
+		reading:  newReading(o.ReceiveTrains),
 		backlog:  underlay.NewBacklog(o.BatchTrains, o.BatchBytes, o.OnFull),
 		batch:    roce.NewBatch(o.BatchBytes, o.BatchTrains),
 	}
@@ -133,7 +133,7 @@ func (l *Loop) Receive() []roce.Train {
 	for l.unread < len(l.inputs) {
 		var trains []roce.Train
 		if l.inputs[l.unread].Revents != 0 {
-			trains = l.receiver.Receive(l.sockets[l.unread])
+			trains = l.receiver.Receive(l.sockets[l.unread], l.reading.trains)
 		}
 		if !l.reading.again(trains) {
 			l.unread++

@@ -7,15 +7,29 @@ import (
 	"ipoibd/roce"
 )
 
-func TestOnlyASocketFullOfSmallPacketsIsReadAgain(t *testing.T) {
-	r := reading{full: 32}
-	for _, c := range []struct{ trains, size, want int }{{32, 100, maxReads}, {31, 100, 1}, {32, 60_000, 1}, {0, 0, 1}, {32, 100, maxReads}} {
-		reads := 1
-		for r.again(slices.Repeat([]roce.Train{{Data: make([]byte, c.size)}}, c.trains)) {
-			reads++
+func TestReadsFollowTheSizeOfWhatArrives(t *testing.T) {
+	const endless = 1 << 20
+	r := newReading(32)
+	for _, c := range []struct {
+		waiting, size int
+		want          []int // trains in each read of the turn
+	}{
+		{endless, 100, slices.Repeat([]int{32}, maxReads)},
+		{31, 100, []int{31}},
+		{endless, 60_000, []int{32}},
+		{endless, 60_000, []int{4, 4}},
+		{0, 0, []int{0}},
+		{40, 100, []int{4, 32, 4}},
+		{40, 0, []int{32, 8}},
+	} {
+		var got []int
+		for again := true; again; {
+			n := min(c.waiting, r.trains)
+			got, c.waiting = append(got, n), c.waiting-n
+			again = r.again(slices.Repeat([]roce.Train{{Data: make([]byte, c.size)}}, n))
 		}
-		if reads != c.want {
-			t.Errorf("%d trains of %d bytes: %d reads, want %d", c.trains, c.size, reads, c.want)
+		if !slices.Equal(got, c.want) {
+			t.Errorf("trains of %d bytes were read as %v, want %v", c.size, got, c.want)
 		}
 	}
 }

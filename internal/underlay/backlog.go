@@ -76,7 +76,7 @@ func (b *Backlog) Send(now roce.Time, batch *roce.Batch, table Table) (r Result)
 		if w := b.find(sourceOf(first)); w != nil {
 			w.add(first, &r)
 			batch.Discard(1)
-		} else if b.sender.stepBatch(now, batch, table, &r); r.Blocked {
+		} else if batch.Discard(b.sender.step(now, batch.Trains(), table, &r)); r.Blocked {
 			w := b.open(sourceOf(first))
 			w.block(&r)
 			w.gauge.stuck(now, w.fd)

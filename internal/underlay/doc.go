@@ -1,7 +1,7 @@
 // Package underlay owns the UDP sockets that carry RoCEv2.
 //
 // An [Endpoint] is the sockets of one local address, that is, of one GID. A
-// [Sender] and a [Receiver] hold the buffers with which one goroutine moves
+// [Backlog] and a [Receiver] hold the buffers with which one goroutine moves
 // trains through any endpoint; they neither block nor allocate. Package engine
 // joins them into a loop. Nothing here needs privilege, though socket buffers
 // are larger with it.

@@ -197,8 +197,8 @@ func TestNoAllocations(t *testing.T) {
 	allocations := testing.AllocsPerRun(100, func() {
 		batch.Add(&path, &packet)
 		batch.Add(&path, &packet)
-		sender.Send(0, batch, table)
-		received += len(receiver.Receive(socket))
+		sender.sendAll(0, batch, table)
+		received += len(receiver.Receive(socket, 8))
 	})
 	if allocations != 0 || received == 0 {
 		t.Errorf("%v allocations for each of %d trains, want none", allocations, received)
@@ -246,7 +246,7 @@ func TestSparePortsOpenOnFirstUseAndFollowTheExit(t *testing.T) {
 			fill(t, batch, path, 16, 0, 1, 64)
 			if err := a.Do(func() error {
 				err := from.Follow(exit, nil)
-				NewSender(1).Send(0, batch, Table{from})
+				NewSender(1).sendAll(0, batch, Table{from})
 				return err
 			}); err != nil {
 				t.Fatal(err)

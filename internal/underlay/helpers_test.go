@@ -74,7 +74,7 @@ func newBatch() *roce.Batch { return roce.NewBatch(1<<20, 256) }
 
 func mustSend(t *testing.T, b *roce.Batch, e *Endpoint) {
 	t.Helper()
-	if r := NewSender(64).Send(0, b, Table{e}); r != (Result{}) {
+	if r := NewSender(64).sendAll(0, b, Table{e}); r != (Result{}) {
 		t.Fatalf("sending gave %+v, want no trouble", r)
 	}
 }
@@ -90,7 +90,7 @@ func expect(t *testing.T, s *Socket, n int) (got []arrival) {
 	t.Helper()
 	receiver := NewReceiver(8)
 	lab.Eventually(t, patience, func() error {
-		for trains := receiver.Receive(s); len(trains) > 0; trains = receiver.Receive(s) {
+		for trains := receiver.Receive(s, 8); len(trains) > 0; trains = receiver.Receive(s, 8) {
 			for i := range trains {
 				var r roce.Reader
 				for r.Reset(&trains[i]); r.More(); {
@@ -117,4 +117,12 @@ func expectInOrder(t *testing.T, s *Socket, n int) {
 			t.Fatalf("packet %d has PSN %d", i, a.psn)
 		}
 	}
+}
+
+// sendAll steps through b until it is empty or a socket is full.
+func (s *Sender) sendAll(now roce.Time, b *roce.Batch, table Table) (r Result) {
+	for len(b.Trains()) > 0 && !r.Blocked {
+		b.Discard(s.step(now, b.Trains(), table, &r))
+	}
+	return r
 }

@@ -38,10 +38,10 @@ func (r *Receiver) rearm(i int) {
 	r.headers[i].SetControllen(len(r.envelopes[i].control) * cmsgSpace)
 }
 
-// Receive returns the trains waiting at s, if any. They are valid until the next call.
-func (r *Receiver) Receive(s *Socket) []roce.Train {
+// Receive returns at most so many of the trains waiting at s. They are valid until the next call.
+func (r *Receiver) Receive(s *Socket, most int) []roce.Train {
 	// An unconnected socket hears of no ICMP errors, so any error means "nothing now".
-	n, _ := mmsg(unix.SYS_RECVMMSG, s.fd, r.headers)
+	n, _ := mmsg(unix.SYS_RECVMMSG, s.fd, r.headers[:min(most, len(r.headers))])
 	kept := 0
 	for i := range n {
 		h, envelope, t := &r.headers[i], &r.envelopes[i], &r.trains[kept]

@@ -48,18 +48,6 @@ func NewSender(trains int) *Sender {
 	return s
 }
 
-// Send sends b's trains, in order, and discards from b those it has dealt with.
-func (s *Sender) Send(now roce.Time, b *roce.Batch, table Table) (r Result) {
-	for len(b.Trains()) > 0 && !r.Blocked {
-		s.stepBatch(now, b, table, &r)
-	}
-	return r
-}
-
-func (s *Sender) stepBatch(now roce.Time, b *roce.Batch, table Table, r *Result) {
-	b.Discard(s.step(now, b.Trains(), table, r))
-}
-
 // step sends some of the leading trains, or a part of the first, or else notes in r
 // that their socket is full. It returns how many it is done with.
 func (s *Sender) step(now roce.Time, trains []roce.Train, table Table, r *Result) (done int) {

@@ -51,7 +51,7 @@ func TestRefusedSegmentationIsSentAgainWithout(t *testing.T) {
 			fill(t, batch, pathTo(from, b.IPv4), 16, 0, 70, segment)
 
 			var result Result
-			send := func() { result = sender.Send(0, batch, Table{from}) }
+			send := func() { result = sender.sendAll(0, batch, Table{from}) }
 			if refusal == unix.EIO {
 				withEIO(t, uint32(len(batch.Trains())), send)
 			} else {
@@ -93,7 +93,7 @@ func TestALoweredMTUIsNotARefusal(t *testing.T) {
 		fill(t, batch, pathTo(from, ip(b)), 16, 100, 104, 4096)
 		fill(t, batch, pathTo(from, ip(b)), 16, 104, 105, 8) // ends the train
 		fill(t, batch, pathTo(from, ip(b)), 16, 0, 4, segment)
-		if r := NewSender(8).Send(0, batch, Table{from}); r.TooBig+r.Failed != 5 || r.Refused != 0 {
+		if r := NewSender(8).sendAll(0, batch, Table{from}); r.TooBig+r.Failed != 5 || r.Refused != 0 {
 			t.Errorf("sending gave %+v, want 5 packets dropped and segmentation kept", r)
 		}
 		expectInOrder(t, to.Sockets(0)[0], 4)
@@ -108,7 +108,7 @@ func TestErrorsAreCountedDrops(t *testing.T) {
 	fill(t, batch, gone, 16, 0, 2, segment)
 	fill(t, batch, pathTo(from, b.IPv4), 16, 2, 5, segment)
 	a.IP("link set eth0 down")
-	if r := NewSender(8).Send(0, batch, Table{from}); r != (Result{Unreachable: 5}) || len(batch.Trains()) != 0 {
+	if r := NewSender(8).sendAll(0, batch, Table{from}); r != (Result{Unreachable: 5}) || len(batch.Trains()) != 0 {
 		t.Errorf("sending gave %+v, want 5 packets unreachable", r)
 	}
 }
@@ -125,7 +125,7 @@ func TestAFullSocketHoldsTheBatch(t *testing.T) {
 	const packets = 900
 	sender, batch, blocked := NewSender(8), newBatch(), 0
 	fill(t, batch, pathTo(from, b.IPv4), 16, 0, packets, segment)
-	for r := sender.Send(0, batch, Table{from}); r != (Result{}); r = sender.Send(0, batch, Table{from}) {
+	for r := sender.sendAll(0, batch, Table{from}); r != (Result{}); r = sender.sendAll(0, batch, Table{from}) {
 		if r != (Result{Blocked: true, Fd: r.Fd, Retry: roce.Time(maxStall)}) {
 			t.Fatalf("sending gave %+v, want only to be blocked", r)
 		}
@@ -149,11 +149,11 @@ func TestAStalledSocketStopsHoldingTheBatch(t *testing.T) {
 
 	sender, batch := NewSender(8), newBatch()
 	fill(t, batch, pathTo(from, b.IPv4), 16, 0, 900, segment)
-	first := sender.Send(0, batch, Table{from})
+	first := sender.sendAll(0, batch, Table{from})
 	if !first.Blocked {
 		t.Fatalf("sending gave %+v, want to be blocked", first)
 	}
-	if r := sender.Send(first.Retry, batch, Table{from}); r.Blocked || r.Stalled == 0 || len(batch.Trains()) != 0 {
+	if r := sender.sendAll(first.Retry, batch, Table{from}); r.Blocked || r.Stalled == 0 || len(batch.Trains()) != 0 {
 		t.Errorf("the retry gave %+v, want the rest dropped", r)
 	}
 }
@@ -178,8 +178,8 @@ func TestStalledSocketsHoldTheBatchOnceEach(t *testing.T) {
 		fill(t, batch, path, 16, 0, 45, segment)
 	}
 	var now roce.Time
-	r := sender.Send(now, batch, Table{from})
-	for ; r.Blocked; r = sender.Send(now, batch, Table{from}) {
+	r := sender.sendAll(now, batch, Table{from})
+	for ; r.Blocked; r = sender.sendAll(now, batch, Table{from}) {
 		now = r.Retry
 	}
 	if held := now.Sub(0); held == 0 || held > ports*maxStall {
