@@ -199,6 +199,9 @@ func (q *QP) Tune(class, cnpClass roce.TrafficClass, maxRate Rate, dcqcn DCQCN) 
 	q.shared.MaxRate, q.shared.DCQCN = maxRate, dcqcn.withDefaults()
 }
 
+// RTT returns the smoothed round trip, or 0 before the first.
+func (q *QP) RTT() time.Duration { return q.requester.rtt.smoothed }
+
 // Status returns the QP's view of its path.
 func (q *QP) Status() Status {
 	rq := &q.requester

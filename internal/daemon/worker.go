@@ -15,11 +15,12 @@ import (
 )
 
 // The budgets of one turn. They keep any one source from starving the rest,
-// and are large enough that a bulk flow needs few wake-ups.
+// and are large enough that a bulk flow needs few wake-ups. What is read should
+// still be in the processor's cache when it is sent.
 const (
 	receiveTrains = 32 // from each socket
 	readPackets   = 64 // from each TUN
-	readBytes     = 1 << 20
+	readBytes     = 256 << 10
 	batchTrains   = 128
 	batchBytes    = 1100 << 10
 )
@@ -44,7 +45,8 @@ type worker struct {
 // A queue is a worker's handle on one TUN.
 type queue struct {
 	*tunio.Queue
-	watch engine.Watch
+	watch  engine.Watch
+	intake intake
 }
 
 func newWorker(p *plane, id, workers int, ifaces []*iface) (*worker, error) {
@@ -60,7 +62,7 @@ func newWorker(p *plane, id, workers int, ifaces []*iface) (*worker, error) {
 	w := &worker{id: id, jobs: make(chan func(), maxJobs), loop: loop, plane: p, core: core, sockets: new(socketTable)}
 	for link, i := range ifaces {
 		q := tunio.NewQueue(i.queueOf(id, workers, link), i.offloads)
-		w.queues = append(w.queues, queue{q, loop.Watch(q.Fd())})
+		w.queues = append(w.queues, queue{Queue: q, watch: loop.Watch(q.Fd())})
 	}
 	return w, nil
 }
@@ -127,11 +129,14 @@ func (w *worker) flushTUN() {
 }
 
 func (w *worker) readTUN(now roce.Time) {
-	for link, q := range w.queues {
+	for link := range w.queues {
+		q := &w.queues[link]
 		if !w.loop.Ready(q.watch) {
 			continue
 		}
-		err := q.ReadBatch(readPackets, readBytes, w.core.Buffer, func(packet []byte, work offload.Work) {
+		packets, bytes := 0, 0
+		err := q.ReadBatch(q.intake.limit(), readBytes, w.core.Buffer, func(packet []byte, work offload.Work) {
+			packets, bytes = packets+1, bytes+len(packet)
 			if w.sockets.sent(packet, w.plane.port) {
 				w.core.CountDrop(link, ipoib.DropUnderlayRoute, 1)
 				w.plane.loops.note(packet)
@@ -139,7 +144,7 @@ func (w *worker) readTUN(now roce.Time) {
 				w.core.SendOffloaded(now, link, packet, ipoib.Offload(work))
 			}
 		})
-		if errors.Is(err, tun.ErrDeleted) {
+		if q.intake.took(packets, bytes); errors.Is(err, tun.ErrDeleted) {
 			w.loop.Forget(q.watch) // or it would poll ready until the supervisor notices
 		} else if err != nil {
 			w.core.CountDrop(link, ipoib.DropBadPacket, 1)

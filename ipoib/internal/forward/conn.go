@@ -177,7 +177,7 @@ func (c *Conn) transmit(now roce.Time, b *roce.Batch) (sent, more bool) {
 	if c.detour.lossy(now, packets-packetsBefore, int(l.tally.RC.Retransmitted-resent)) {
 		l.note(Note{Kind: Lossy, Conn: c})
 	}
-	c.activity.RTT.Set(c.qp.Status().RTT)
+	c.activity.RTT.Set(c.qp.RTT())
 	c.setTimer(now, c.qp.Deadline())
 	// Only now: a queue pair that fails may have a last NAK to send.
 	if !more && !c.failed && c.qp.Err() != nil {
