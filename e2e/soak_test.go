@@ -9,11 +9,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
+
 	"ipoibd/internal/lab"
 	"ipoibd/internal/secure"
 )
 
-var soakTime = flag.Duration("soak", 30*time.Minute, "how long TestSoakDaemons runs; at least a minute")
+var soakTime = flag.Duration("soak", 30*time.Minute, "how long TestSoakDaemons runs; at least 5 minutes")
 
 // soakGauges are the resources that must stay flat, with the growth that is
 // put down to noise.
@@ -24,7 +26,30 @@ var soakGauges = []struct {
 	{"process_resident_memory_bytes", 8 << 20},
 	{"go_memstats_next_gc_bytes", 4 << 20}, // Follows the live heap, and not the garbage.
 	{"go_goroutines", 2},
-	{"process_open_fds", 4 * 12}, // The spare source ports of each kind of traffic open on first use.
+}
+
+// maxSourcePorts is how many sockets the daemon may send by: one for each of two
+// lanes and three other kinds of traffic, and 12 spare ones for each of the four
+// kinds. A spare one opens when loss first makes traffic turn to it, and stays open.
+const maxSourcePorts = 2 + 3 + 4*12
+
+// descriptors returns the port of each socket that d sends by, and how many other descriptors it has.
+func descriptors(t *testing.T, d *lab.Daemon) (sourcePorts []uint64, others int) {
+	t.Helper()
+	proc, err := procfs.NewProc(d.PID())
+	must(t, err)
+	targets, err := proc.FileDescriptorTargets()
+	must(t, err)
+	namespace, err := procfs.NewFS(fmt.Sprint("/proc/", d.PID()))
+	must(t, err)
+	sockets, err := namespace.NetUDP()
+	must(t, err)
+	for _, s := range sockets {
+		if s.LocalPort >= 0xc000 && slices.Contains(targets, fmt.Sprintf("socket:[%d]", s.Inode)) {
+			sourcePorts = append(sourcePorts, s.LocalPort)
+		}
+	}
+	return sourcePorts, len(targets) - len(sourcePorts)
 }
 
 // One daemon runs throughout, under TCP in both directions and 1 % frame loss.
@@ -37,8 +62,8 @@ func TestSoakDaemons(t *testing.T) {
 func soakDaemons(t *testing.T, flags ...string) {
 	t.Parallel()
 	const cycle = 5 * time.Second
-	if *soakTime < time.Minute {
-		t.Fatal("-soak must be at least a minute")
+	if *soakTime < 5*time.Minute {
+		t.Fatal("-soak must be at least 5 minutes: its first quarter is warm-up, and the heap needs over a minute")
 	}
 	sw := lab.NewSwitch(t, lab.Link{NoOffloads: true})
 	a, b := sw.AddHost(), sw.AddHost()
@@ -52,6 +77,8 @@ func soakDaemons(t *testing.T, flags ...string) {
 	streams := []*lab.Stream{a.Stream(b, b.Overlay4), b.Stream(a, a.Overlay4)}
 
 	samples := make([][]float64, len(soakGauges))
+	var otherDescriptors []float64
+	everSentBy := map[uint64]bool{}
 	tick := time.NewTicker(cycle)
 	defer tick.Stop()
 	restarts := 0
@@ -72,7 +99,15 @@ func soakDaemons(t *testing.T, flags ...string) {
 			})
 		}
 
-		metrics, line := survivor.Metrics(), ""
+		ports, others := descriptors(t, survivor)
+		otherDescriptors = append(otherDescriptors, float64(others))
+		for _, port := range ports {
+			everSentBy[port] = true
+		}
+		if len(ports) != len(everSentBy) || len(ports) > maxSourcePorts {
+			t.Fatalf("%d sockets send by %d source ports; want one for each, and at most %d", len(ports), len(everSentBy), maxSourcePorts)
+		}
+		metrics, line := survivor.Metrics(), fmt.Sprintf(" source ports %d other descriptors %d", len(ports), others)
 		for i, g := range soakGauges {
 			samples[i] = append(samples[i], metrics.Sum(g.name))
 			line += fmt.Sprintf(" %s %.0f", g.name, metrics.Sum(g.name))
@@ -94,21 +129,25 @@ func soakDaemons(t *testing.T, flags ...string) {
 		t.Error("no frame was lost")
 	}
 
-	// The first quarter is warm-up. Compare the medians of the second and the last.
 	for i, g := range soakGauges {
-		quarter := len(samples[i]) / 4
-		median := func(q int) float64 {
-			return slices.Sorted(slices.Values(samples[i][q*quarter:][:quarter]))[quarter/2]
-		}
-		t.Logf("%s: %.0f in the second quarter, %.0f in the last", g.name, median(1), median(3))
-		if median(3) > median(1)+g.slack {
-			t.Errorf("%s grew by more than %.0f", g.name, g.slack)
-		}
+		wantFlat(t, g.name, samples[i], g.slack)
 	}
+	wantFlat(t, "other descriptors", otherDescriptors, 0)
 	lab.Eventually(t, 20*time.Second, func() error {
 		if held := survivor.Metrics().Sum("buffer_bytes"); held != 0 {
 			return fmt.Errorf("the idle daemon holds %v bytes of packets", held)
 		}
 		return lab.Agree(survivor, peer, 2)
 	})
+}
+
+// wantFlat compares the medians of the second quarter and the last. The first is warm-up.
+func wantFlat(t *testing.T, name string, samples []float64, slack float64) {
+	t.Helper()
+	quarter := len(samples) / 4
+	median := func(q int) float64 { return slices.Sorted(slices.Values(samples[q*quarter:][:quarter]))[quarter/2] }
+	t.Logf("%s: %.0f in the second quarter, %.0f in the last", name, median(1), median(3))
+	if median(3) > median(1)+slack {
+		t.Errorf("%s grew by more than %.0f", name, slack)
+	}
 }
