@@ -34,6 +34,12 @@ func TestUnfitHostGetsOneLineWithTheFix(t *testing.T) {
 		"no CAP_NET_ADMIN": {func(t *testing.T, _ *lab.Host, flags []string) *exec.Cmd {
 			return exec.Command("setpriv", append([]string{"--bounding-set=-net_admin", "--inh-caps=-net_admin", lab.Binary(t)}, flags...)...)
 		}, []string{"CAP_NET_ADMIN"}},
+		"key file unreadable": {func(t *testing.T, h *lab.Host, flags []string) *exec.Cmd {
+			key := savedFile(t, newKey(t, h))
+			must(t, os.Chmod(key, 0))
+			const overrides = "-dac_override,-dac_read_search"
+			return exec.Command("setpriv", append([]string{"--bounding-set=" + overrides, "--inh-caps=" + overrides, lab.Binary(t), "--key-file", key}, flags...)...)
+		}, []string{"the key file cannot be read", "give it to uid"}},
 		"port taken": {func(t *testing.T, h *lab.Host, flags []string) *exec.Cmd {
 			h.ListenUDP(netip.IPv4Unspecified(), roce.Port)
 			return exec.Command(lab.Binary(t), flags...)

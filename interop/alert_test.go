@@ -52,7 +52,7 @@ func scrape(t *testing.T, daemons ...*lab.Daemon) map[string]float64 {
 	samples := map[string]float64{}
 	for _, d := range daemons {
 		target := fmt.Sprintf(`{job="ipoibd",instance="%s:9791"`, d.Host.Name)
-		if samples["up"+target+"}"] = 0; !d.Running() {
+		if samples["up"+target+"}"] = 0; !awake(d) {
 			continue
 		}
 		samples["up"+target+"}"] = 1

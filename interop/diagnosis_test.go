@@ -10,39 +10,12 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
 	"ipoibd/internal/lab"
 )
-
-// A scene is two hosts whose link was healthy, until it was broken in one way.
-type scene struct {
-	t        *testing.T
-	sw       *lab.Switch
-	a, b     *lab.Host
-	onA, onB *lab.Daemon
-	healthy  map[string]float64 // the samples from before
-}
-
-// restartB starts b's daemon again with further flags.
-func (s *scene) restartB(flags ...string) {
-	s.onB.Stop()
-	s.onB = s.b.Daemon(append(s.b.Flags(s.a.IPv4), flags...)...)
-}
-
-// restartA does the same for a.
-func (s *scene) restartA(flags ...string) {
-	s.onA.Stop()
-	s.onA = s.a.Daemon(append(s.a.Flags(s.b.IPv4), flags...)...)
-}
-
-// newKey returns the flag for a new key file.
-func (s *scene) newKey() string {
-	file := s.t.TempDir() + "/key"
-	s.a.Run("sh", "-c", `umask 077; "$0" genkey >"$1"`, lab.Binary(s.t), file)
-	return "--key-file=" + file
-}
 
 // verdict is what doctor and status must say on one host. With no text, neither may complain.
 type verdict struct {
@@ -82,6 +55,17 @@ var faults = []struct {
 	{name: "none", induce: func(*scene) {}},
 	{
 		"b is stopped", func(s *scene) { s.onB.Stop() },
+		fails(silent), verdict{}, "IpoibdDown",
+	},
+	{
+		"b freezes just before it is dialled", func(s *scene) {
+			s.restartB()
+			s.restartA()
+			time.Sleep(time.Second) // for the greetings, from which a knows b's address
+			s.onB.Signal(syscall.SIGSTOP)
+			s.a.Start("ping", "-q", "-i0.2", "-w120", s.b.Overlay4.String())
+			s.neverSays(s.onA, "filter")
+		},
 		fails(silent), verdict{}, "IpoibdDown",
 	},
 	{
@@ -236,6 +220,55 @@ var faults = []struct {
 		fails("has the address 198.51.100.1 too"), fails("has the address 198.51.100.1 too"), "IpoibdDuplicateAddress",
 	},
 	{
+		"the subnets differ", func(s *scene) { s.moveB("203.0.113.2/24") },
+		verdict{text: "in another subnet, and no route leads by ib0 to 203.0.113.2", beyondStatus: true},
+		verdict{text: "in another subnet", beyondStatus: true}, "",
+	},
+	{
+		"b's prefix is too long", func(s *scene) { s.moveB("198.51.100.130/25") },
+		verdict{}, verdict{text: "in another subnet", beyondStatus: true}, "",
+	},
+	{
+		"the subnets differ but are routed, which is no fault", func(s *scene) {
+			s.moveB("203.0.113.2/24")
+			s.a.IP("route add 203.0.113.0/24 dev ib0")
+			s.b.IP("route add 198.51.100.0/24 dev ib0")
+		},
+		verdict{}, verdict{}, "",
+	},
+	{
+		"the kernel refuses b's route", func(s *scene) {
+			file := s.t.TempDir() + "/ipoibd.yaml"
+			writeReadable(s.t, file, "interfaces: [{routes: [{to: 10.1.0.0/16, via: 203.0.113.9}]}]\n")
+			s.restartB("--config", file)
+		},
+		verdict{}, warns("cannot add the route to 10.1.0.0/16").andLogs(), "",
+	},
+	{
+		"the kernel refuses b's IPv6 address", func(s *scene) {
+			s.b.Sysctl("net.ipv6.conf.default.disable_ipv6", "1")
+			s.restartB("--addr", s.b.Overlay6.String()+"/64")
+		},
+		verdict{}, warns("IPv6 is disabled on ib0").andLogs(), "",
+	},
+	{
+		"a's frames have an unknown type", func(s *scene) { s.resendAltered() },
+		verdict{}, verdict{text: "dropped as bad_frame", beyondStatus: true}, "IpoibdBadPackets",
+	},
+	{
+		"a's sealed packets are altered", func(s *scene) {
+			key := s.newKey()
+			s.restartA(key)
+			s.restartB(key)
+			s.resendAltered()
+		},
+		verdict{}, verdict{text: "dropped as forged, from source 192.0.2.1", beyondStatus: true}, "IpoibdForgedPackets",
+	},
+	{
+		"b's socket overflows", func(s *scene) { s.overflowB() },
+		verdict{}, verdict{text: "dropped as socket_full", beyondStatus: true}, "IpoibdOverloaded",
+	},
+	{
 		"a hop drops large frames", func(s *scene) {
 			s.sw.Drop(lab.RoCE + " udp length > 800")
 			s.a.Start("ping", "-q", "-i0.2", "-s5000", "-w120", s.b.Overlay4.String())
@@ -317,7 +350,7 @@ func TestEveryFindingInTheManualIsInduced(t *testing.T) {
 var complaint = regexp.MustCompile(`(?m)^(fail|warn  link|warn  daemon)`)
 
 func (v verdict) check(d *lab.Daemon) error {
-	if !d.Running() {
+	if !awake(d) {
 		return nil
 	}
 	for _, command := range []string{"doctor", "status"} {

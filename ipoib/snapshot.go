@@ -82,7 +82,7 @@ func (v snapshot) ofInterface(tally *forward.Tally) InterfaceStatus {
 		Name: l.config.Name, LinkAddr: l.voice.self(roce.GID{}).String(), MTU: l.mtu, Mode: modeOf(!l.config.Datagram),
 		State: StateInit, PKey: ud.PKey, QKey: ud.QKey, QPN: ud.QPN,
 		GIDs: []roce.GIDIndex{}, Addresses: []netip.Prefix{}, Duplicates: []AddressStatus{},
-		UnresolvedNames: []UnresolvedName{}, Refusals: v.ofRefusals(&tally.Refusals),
+		UnresolvedNames: []UnresolvedName{}, Problems: []string{}, Refusals: v.ofRefusals(&tally.Refusals),
 		Neighbors: v.ofNeighbors(), Peers: v.ofPeers(), Counters: countersOf(tally, l.hosts.Counters()),
 	}
 	for i, e := range l.view.Entries() {
@@ -137,7 +137,7 @@ func (v snapshot) ofPeers() []PeerStatus {
 		if g := roce.GIDOf(a); !shown[g] && !l.view.IsLocal(g) {
 			peers, shown[g] = append(peers, PeerStatus{
 				Address: g.Addr(), Listed: true, Mode: modeOf(!l.config.Datagram),
-				LastError: "no underlay address of its family", Connections: []ConnectionStatus{},
+				LastError: "no underlay address of its family", Connections: []ConnectionStatus{}, OverlayAddresses: []netip.Addr{},
 			}), true
 		}
 	}
@@ -151,7 +151,7 @@ func (v snapshot) ofPeer(p *host.PathStatus) PeerStatus {
 		Address: p.Key.Remote.Addr(), Local: p.Key.Local.Addr(), Listed: l.view.Listed(p.Key.Remote),
 		Up: p.EverHeard && silence < path.SilenceLimit, Mode: ModeConnected, MTU: l.mtu, PathMTU: p.PathMTU,
 		CrossingsWon: p.CrossingsWon, CrossingsLost: p.CrossingsLost, LastError: p.LastError,
-		Connections: []ConnectionStatus{},
+		Connections: []ConnectionStatus{}, OverlayAddresses: append([]netip.Addr{}, p.Addresses...),
 	}
 	s.Reachable = s.Up && v.now < p.ReachableUntil
 	if p.Dialled != 0 {

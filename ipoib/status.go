@@ -81,6 +81,9 @@ type InterfaceStatus struct {
 	Peers []PeerStatus `json:"peers"`
 	// UnresolvedNames are the peers' names whose last look-up failed. The daemon fills them in.
 	UnresolvedNames []UnresolvedName `json:"unresolved_names"`
+	// Problems says what the kernel has refused of the interface's settings, such as a
+	// route, each with its fix after a semicolon if there is one. The daemon fills them in.
+	Problems []string `json:"problems"`
 	// Refusals has the latest few sources whose packets were turned away, newest first.
 	Refusals []Refusal `json:"refusals"`
 	Counters Counters  `json:"counters"`
@@ -117,6 +120,9 @@ type PeerStatus struct {
 	Local   netip.Addr `json:"local"`
 	// LinkAddr is empty until the peer has told it.
 	LinkAddr string `json:"lladdr"`
+	// OverlayAddresses are those that it last said its interface has, but for link-local
+	// ones. Only an ipoibd tells them, and only as many as fit a greeting.
+	OverlayAddresses []netip.Addr `json:"overlay_addresses"`
 	// Listed says that the configuration names this peer.
 	Listed bool `json:"listed"`
 	// Up says that it was heard from in the last 15 seconds.

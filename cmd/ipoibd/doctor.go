@@ -107,7 +107,7 @@ func examineDaemons(ctx context.Context, daemons []ipoib.Status, unasked error) 
 		if d.Version != buildVersion() {
 			summary.Verdict, summary.Fix = doctor.Warn, "this program is "+buildVersion()+"; restart the daemon to run the same"
 		}
-		findings = slices.Concat(findings, []doctor.Finding{summary}, doctor.Diagnose(d), trends)
+		findings = slices.Concat(findings, []doctor.Finding{summary}, doctor.Diagnose(d), doctor.Subnets(d), trends)
 	}
 	return findings
 }

@@ -67,7 +67,7 @@ func summarize(status ipoib.Status) string {
 	var peers, reachable int
 	for i := range status.Interfaces {
 		for _, p := range doctor.PeersOf(&status.Interfaces[i]) {
-			if peers++; p.Reachable {
+			if peers++; p.Answers() {
 				reachable++
 			}
 		}
@@ -150,7 +150,7 @@ func peerState(p *ipoib.PeerStatus) (string, color) {
 		return "down, silent for " + formatSeconds(*p.SilentSeconds), red
 	case peer.OneWay():
 		return "unreachable, heard but not answering", red
-	case !p.Reachable:
+	case !peer.Answers():
 		return "unreachable, silent for " + formatSeconds(*p.SilentSeconds), red
 	case peer.Unconnectable():
 		return "up, but connecting for " + formatSeconds(p.ConnectingSeconds), yellow
@@ -199,6 +199,11 @@ func (s *sheet) showPeer(p ipoib.PeerStatus, i ipoib.InterfaceStatus) {
 	if s.encryption != "" {
 		s.line("encryption", describeEncryption(p))
 	}
+	var addresses []string
+	for _, a := range p.OverlayAddresses {
+		addresses = append(addresses, a.String())
+	}
+	s.line("addresses", abridge(addresses)...)
 	s.line("neighbors", neighborsOf(p, i)...)
 	if p.LinkAddr != "" {
 		s.line("link", fmt.Sprintf("%s mode, MTU %d, path MTU %d", p.Mode, p.MTU, p.PathMTU))

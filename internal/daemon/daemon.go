@@ -6,6 +6,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -247,11 +248,17 @@ func (d *daemon) refresh(restore bool) error {
 	d.reporter.setNames(d.Config.Interfaces, d.names)
 	d.refreshPolicy()
 	d.refreshUnderlay()
+	problems := make([][]string, len(d.ifaces))
 	for link, i := range d.ifaces {
+		earlier := len(d.problems.current)
 		if err := d.refreshIface(link, i, restore); err != nil {
 			return err
 		}
+		for _, p := range d.problems.current[earlier:] {
+			problems[link] = append(problems[link], strings.TrimPrefix(p.err.Error(), i.name+": "))
+		}
 	}
+	d.reporter.problems.Store(&problems)
 	return nil
 }
 

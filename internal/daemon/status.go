@@ -14,6 +14,8 @@ type reporter struct {
 	version string
 	// unresolved has a list for each interface.
 	unresolved atomic.Pointer[[][]ipoib.UnresolvedName]
+	// problems has one too, once the interfaces have been set up.
+	problems atomic.Pointer[[][]string]
 }
 
 func (r *reporter) setNames(interfaces []config.Interface, names member.Directory) {
@@ -38,6 +40,11 @@ func (r *reporter) of(p *plane) func() (ipoib.Status, error) {
 		s.Version, s.Port = r.version, p.port
 		for n, unresolved := range *r.unresolved.Load() {
 			s.Interfaces[n].UnresolvedNames = append(s.Interfaces[n].UnresolvedNames, unresolved...)
+		}
+		if all := r.problems.Load(); all != nil {
+			for n, problems := range *all {
+				s.Interfaces[n].Problems = append(s.Interfaces[n].Problems, problems...)
+			}
 		}
 		return s, nil
 	}

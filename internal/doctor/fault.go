@@ -14,6 +14,8 @@ const (
 	// questions. One that has died has been silent for longer by the time that its
 	// last answer expires.
 	stillHeard = 6.5
+	// justSilent is when a peer that is watched has left three questions in a row unanswered.
+	justSilent = 7.5
 	// stillRefused is how long a refusal counts as going on.
 	stillRefused = 15
 	// slowConnect leaves a handshake time to ride out loss.
@@ -38,12 +40,28 @@ func PeersOf(i *ipoib.InterfaceStatus) (peers []Peer) {
 }
 
 func (p Peer) rank() (n int) {
-	for _, good := range []bool{p.Up, p.Reachable, p.Reachable && len(p.Connections) > 0} {
+	for _, good := range []bool{p.Up, p.Answers(), p.Answers() && len(p.Connections) > 0} {
 		if good {
 			n++
 		}
 	}
 	return n
+}
+
+// Answers reports whether the peer is reachable, and has not fallen silent since it
+// showed that. One that freezes or is cut off counts as reachable for up to 15 s.
+func (p Peer) Answers() bool {
+	if !p.Reachable || p.SilentSeconds == nil {
+		return p.Reachable
+	}
+	watched := p.Listed || len(p.Connections) > 0
+	ignoresDialling := p.ConnectingSeconds >= slowConnect && *p.SilentSeconds >= slowConnect && !p.heardWhileDialled()
+	return !ignoresDialling && (!watched || *p.SilentSeconds < justSilent)
+}
+
+// heardWhileDialled does not count the answer to ARP with which dialling begins.
+func (p Peer) heardWhileDialled() bool {
+	return p.SilentSeconds != nil && p.ConnectingSeconds-*p.SilentSeconds >= 1
 }
 
 // OneWay reports whether the peer's packets arrive, but ours do not.
@@ -52,7 +70,9 @@ func (p Peer) OneWay() bool {
 }
 
 // Unconnectable reports whether the peer answers, but dialling it keeps failing.
-func (p Peer) Unconnectable() bool { return p.Reachable && p.ConnectingSeconds >= slowConnect }
+func (p Peer) Unconnectable() bool {
+	return p.Answers() && p.ConnectingSeconds >= slowConnect && p.heardWhileDialled()
+}
 
 // A fault is what is wrong between this host and a peer, in words that suit one or many.
 type fault struct {
@@ -86,7 +106,7 @@ func (l *link) refuses(source netip.Addr, reason string) bool {
 
 // faultOf returns the zero fault for a healthy peer, and for one that was merely discovered and has left.
 func (l *link) faultOf(p Peer) fault {
-	if p.Reachable {
+	if p.Answers() {
 		return l.flawOf(p)
 	}
 	for _, r := range refusalFaults {
@@ -105,7 +125,7 @@ func (l *link) faultOf(p Peer) fault {
 		return fault{Warn, "never heard from, and public while this host's address is private: unless it is off, NAT is probably in between", natFix}
 	}
 	return fault{
-		Warn, "silent: ipoibd is not running there, refuses us, or its packets to this host are lost",
+		Warn, "silent: ipoibd is not running there, hangs or refuses us, or its packets to this host are lost",
 		fmt.Sprintf("run ipoibd doctor there; let UDP port %d in on this host; use one port everywhere, and no NAT", l.port),
 	}
 }

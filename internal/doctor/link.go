@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -15,6 +16,7 @@ func Diagnose(s ipoib.Status) (findings []Finding) {
 	for i := range s.Interfaces {
 		l := link{InterfaceStatus: &s.Interfaces[i], port: s.Port, gids: s.GIDs}
 		if l.checkState() {
+			l.checkSettings()
 			l.checkAddresses()
 			l.checkPeers()
 			l.checkStrangers()
@@ -65,6 +67,16 @@ func (l *link) checkState() bool {
 	return false
 }
 
+func (l *link) checkSettings() {
+	for _, p := range l.Problems[:min(len(l.Problems), mostNamed)] {
+		what, fix, _ := strings.Cut(p, "; ")
+		l.report(Warn, what, cmp.Or(fix, "correct the setting, and reload"))
+	}
+	if more := len(l.Problems) - mostNamed; more > 0 {
+		l.report(Warn, fmt.Sprintf("%d more settings are not in force", more), "ipoibd status --json lists them, under problems")
+	}
+}
+
 func (l *link) checkAddresses() {
 	for _, d := range l.Duplicates[:min(len(l.Duplicates), mostNamed)] {
 		l.report(Fail, fmt.Sprintf("peer %s has the address %s too", d.Peer, d.Address), "give one of the two another address; after a VRRP failover this clears within 15 s")
@@ -74,7 +86,7 @@ func (l *link) checkAddresses() {
 func (l *link) checkPeers() {
 	peers := PeersOf(l.InterfaceStatus)
 	listed := slices.ContainsFunc(peers, func(p Peer) bool { return p.Listed })
-	alone := !slices.ContainsFunc(peers, func(p Peer) bool { return p.Reachable && (p.Listed || !listed) })
+	alone := !slices.ContainsFunc(peers, func(p Peer) bool { return p.Answers() && (p.Listed || !listed) })
 	l.heardAcross = slices.ContainsFunc(peers, func(p Peer) bool { return crossesNAT(p) && p.SilentSeconds != nil })
 	switch {
 	case len(peers) > 0:

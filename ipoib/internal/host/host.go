@@ -47,6 +47,7 @@ type host struct {
 
 	identity
 	overlays []netip.Addr // the last that it used, newest first
+	listed   []netip.Addr // those in its last list, but for link-local ones
 
 	paths []*path.Path
 	// active takes its datagrams, and its first connection.

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"iter"
 	"net/netip"
 	"time"
 
@@ -88,6 +89,24 @@ func (t *Table) ReceiveStatement(now roce.Time, from cm.Peer, s *Statement) (Spe
 		h.answered(now, p, s.Answered)
 	}
 	return Speaker{Host: h.id, Addr: h.addr(p), To: target(p, gid.Signal, h.qpn)}, true
+}
+
+// ReceiveList takes the addresses that follow a host's greeting. An answer always
+// lists them. A question may leave them out, so there an empty list says nothing.
+func (t *Table) ReceiveList(id ID, addresses iter.Seq[netip.Addr], answer bool) {
+	h := t.roster.byID[id]
+	if h == nil {
+		return
+	}
+	listed, told := h.listed[:0], answer
+	for ip := range addresses {
+		if told = true; ip.IsGlobalUnicast() {
+			listed = append(listed, ip)
+		}
+	}
+	if told {
+		h.listed = listed
+	}
 }
 
 // Want says that packets for a host have found no connection.

@@ -2,6 +2,7 @@ package host
 
 import (
 	"iter"
+	"net/netip"
 	"slices"
 
 	"ipoibd/cm"
@@ -103,6 +104,8 @@ type PathStatus struct {
 	Heard     roce.Time
 	EverHeard bool
 	Refused   bool
+	// Addresses are those that it last listed. They are valid until the table changes.
+	Addresses []netip.Addr
 	// ReachableUntil is when its last answer stops counting.
 	ReachableUntil roce.Time
 	// Dialled is since when it has been dialled in vain, or 0.
@@ -123,6 +126,9 @@ func (t *Table) Status() iter.Seq[*PathStatus] {
 				s = PathStatus{
 					PeerStatus: t.engine.Status(p.Key()), Key: p.Key(), Addr: h.addr(p), Refused: h.refused,
 					HostMTU: h.mtu, DatagramMTU: h.datagramMTU(p), PathMTU: p.MTU(), ReachableUntil: p.ReachableUntil(),
+				}
+				if h.lists {
+					s.Addresses = h.listed
 				}
 				s.Heard, s.EverHeard = p.Heard()
 				for c := range h.connsBy(p) {
