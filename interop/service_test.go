@@ -90,17 +90,24 @@ func TestDaemonRunsAsTheUnitSays(t *testing.T) {
 		t.Fatalf("want Type=notify and a watchdog: %v", unit)
 	}
 	config := prefix + "/ipoibd.yaml"
-	const settings = "peers: 192.0.2.2\ninterfaces:\n  - name: ib0\n    addresses: [198.51.100.1/24, \"2001:db8:1b::1/64\"%s]\n"
+	const settings = "peers: 192.0.2.2\nkey_file: key\ninterfaces:\n  - name: ib0\n    addresses: [198.51.100.1/24, \"2001:db8:1b::1/64\"%s]\n"
 	writeReadable(t, config, fmt.Sprintf(settings, ""))
 
 	uid, asUser := unitCredentials(t, a, prefix, unit)
-	command := func(line string) string { return asUser + strings.ReplaceAll(line, "/etc/ipoibd/ipoibd.yaml", config) }
+	expand := strings.NewReplacer("/etc/ipoibd/ipoibd.yaml", config, "%n", "ipoibd.service")
+	command := func(line string) string { return asUser + expand.Replace(line) }
+	key := prefix + "/secret"
+	a.Run("sh", "-c", `umask 077; "$0" genkey >"$1"`, lab.Binary(t), key)
 	awaitNotice := listenForNotices(t, a, "@notify")
 
-	// udev opens /dev/net/tun to all, but a container may not have it so.
+	// udev opens /dev/net/tun to all, but a container may not have it so. The key
+	// is a credential, which only the daemon's own mounts show, as under systemd 252.
 	cmd := exec.Command("unshare", "--mount", "sh", "-ec", `
 		mount -t tmpfs -o mode=755 tmpfs /dev/net
 		mknod -m 666 /dev/net/tun c 10 200
+		mount -t tmpfs -o mode=755 tmpfs /run
+		export CREDENTIALS_DIRECTORY=/run/credentials/ipoibd.service
+		install -D -m 400 -o `+uid+` `+key+` $CREDENTIALS_DIRECTORY/key
 		mount --bind -o ro /proc/sys /proc/sys
 		mount -o remount,bind,ro /
 		exec `+command(unit["ExecStart"][0]))
@@ -122,7 +129,7 @@ func TestDaemonRunsAsTheUnitSays(t *testing.T) {
 		}
 	}
 
-	b.Daemon(b.Flags(a.IPv4)...)
+	b.Daemon(append(b.Flags(a.IPv4), "--key-file", key)...)
 	if err := b.Transfer(a, a.Overlay4, 16<<20); err != nil {
 		t.Error(err)
 	}
