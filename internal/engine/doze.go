@@ -2,6 +2,8 @@ package engine
 
 import (
 	"os"
+	"runtime"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -20,7 +22,11 @@ type dozer struct {
 	conn syscall.RawConn
 
 	ready func(uintptr) bool // made once, so that a wait allocates nothing
+	woke  bool               // since the last handOver
 }
+
+// dozing counts the dozers of the process that are waiting.
+var dozing atomic.Int32
 
 // newDozer returns a dozer whose waits end when ready, which must not block, says so.
 func newDozer(ready func() bool) (*dozer, error) {
@@ -40,8 +46,21 @@ func (z *dozer) wait(fds []unix.PollFd, d time.Duration) bool {
 	if !z.control(unix.EPOLL_CTL_ADD, fds) || z.file.SetReadDeadline(time.Now().Add(d)) != nil {
 		return false
 	}
+	dozing.Add(1)
 	_ = z.conn.Read(z.ready) // the error is the deadline's
+	dozing.Add(-1)
+	z.woke = true
 	return true
+}
+
+// handOver comes before a wait in the kernel. The one thread that watched Go's
+// poller may be the one that now runs this goroutine, and the runtime would take
+// 10 ms to replace it. To yield starts another, which watches for the other dozers.
+func (z *dozer) handOver() {
+	if z.woke && dozing.Load() > 0 {
+		runtime.Gosched()
+	}
+	z.woke = false
 }
 
 func (z *dozer) control(op int, fds []unix.PollFd) bool {

@@ -3,7 +3,10 @@ package engine
 import (
 	"fmt"
 	"os"
+	"runtime"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -47,5 +50,49 @@ func TestALongWaitServesWhatEpollWillNot(t *testing.T) {
 		if time.Since(began) > patience/2 {
 			t.Fatal("the wait missed its input")
 		}
+	}
+}
+
+// Go's monitor would find the other loop too, but only after 10 ms.
+func TestALoopThatStopsDozingLeavesOthersWatched(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(3))
+	first, err := newPoller(true)
+	must(t, err)
+	defer first.close()
+	second, err := newPoller(true)
+	must(t, err)
+	defer second.close()
+	// Input has to come from outside, or the goroutine that made it would watch.
+	ticks, err := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK)
+	must(t, err)
+	defer unix.Close(ticks)
+	const rounds, period, shortWait, prompt = 20, 25 * time.Millisecond, 15 * time.Millisecond, 5 * time.Millisecond
+	every := unix.NsecToTimespec(int64(period))
+	must(t, unix.TimerfdSettime(ticks, 0, &unix.ItimerSpec{Value: every, Interval: every}, nil))
+	first.watch([]unix.PollFd{{Fd: int32(ticks), Events: unix.POLLIN}})
+
+	var called atomic.Pointer[time.Time]
+	var done atomic.Bool
+	var running sync.WaitGroup
+	promptly := 0
+	running.Go(func() {
+		for !done.Load() {
+			second.wait(patience)
+			if at := called.Swap(nil); at != nil && time.Since(*at) < prompt {
+				promptly++
+			}
+		}
+	})
+	for range rounds {
+		first.wait(patience)
+		_, _ = unix.Read(ticks, make([]byte, 8))
+		called.Store(new(time.Now()))
+		second.wake()
+		first.wait(shortWait)
+	}
+	done.Store(true)
+	second.wake()
+	if running.Wait(); promptly < rounds/4 {
+		t.Errorf("only %d of %d wake-ups came within %v", promptly, rounds, prompt)
 	}
 }

@@ -113,8 +113,10 @@ func (p *poller) sleep(d time.Duration) (found bool) {
 	var slept time.Duration
 	switch {
 	case d == 0 || p.keepP && p.streak == busyAfter:
+		p.dozer.handOver()
 		slept = p.poll(min(d, linger), true)
 	case d < dozeFrom:
+		p.dozer.handOver()
 		slept = p.poll(d, false)
 	default:
 		slept = p.doze(d)
