@@ -58,7 +58,7 @@ func TestAClearPingDrawsNoAnswerFromAnyAddress(t *testing.T) {
 	onA, _ := keyedPair(t, a, b, "--allow", keyless.IPv4.String())
 	answers := []*lab.Rule{a.Filter(pingReply, "accept"), b.Filter(pingReply, "accept"), keyless.Filter(pingReply, "accept")}
 
-	wantEnd(t, startTool(t, keyless, "ping -c 2 -i 0.02 -W 0.3 192.0.2.1"), 1, "no answer: .*beside a daemon")
+	wantEnd(t, startTool(t, keyless, "ping -c 2 -i 0.02 -W 0.3 192.0.2.1"), 1, "no answer: .*beside a daemon whose status shows")
 	request := mad.Packet(roce.DefaultPKey, mad.SIDR{TransactionID: 1, RequestID: 2}.Encode())
 	rawSender(t, keyless, a.IPv4)(envelope{from: b.IPv4, to: a.IPv4, port: 50000}.seal(&request))
 	awaitExactDrops(t, onA, "clear_text", 3)

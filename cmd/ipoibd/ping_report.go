@@ -14,7 +14,7 @@ import (
 // outcomeTexts gives each failure its name, and what to make of it.
 var outcomeTexts = map[ping.Outcome]struct{ name, advice string }{
 	ping.NoAnswer: {"no answer", "the host is down, something drops RoCEv2 on the way there or back, " +
-		"or an ipoibd there does not let this address in, is too old to answer, or wants a key (then ping beside a daemon that has it)"},
+		"or an ipoibd there does not let this address in, is too old to answer, or wants a key (then ping beside a daemon whose status shows this address as encrypted)"},
 	ping.NoRoute:         {"no route", "add a route, or --bind an address that has one"},
 	ping.HostUnreachable: {"host unreachable", "nothing answers ARP or ND for that address, or a router has no way to it"},
 	ping.PortUnreachable: {"port unreachable", "the host is up, but no RoCE runs at that address"},
