@@ -132,7 +132,7 @@ func (l *link) takeARP(now roce.Time, n *forward.Note, packet []byte) {
 		l.voice.say(to, reply)
 	}
 	if s.Greeting.Lists {
-		l.hosts.ReceiveList(host.ID(from.Host), frame.List(packet), s.Answer)
+		l.hosts.ReceiveList(host.ID(from.Host), packet, s.Answer)
 		for ip := range frame.List(packet) {
 			l.neighbors.ReceiveList(now, &from, ip)
 		}

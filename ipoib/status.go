@@ -121,7 +121,7 @@ type PeerStatus struct {
 	// LinkAddr is empty until the peer has told it.
 	LinkAddr string `json:"lladdr"`
 	// OverlayAddresses are those that it last said its interface has, but for link-local
-	// ones. Only an ipoibd tells them, and only as many as fit a greeting.
+	// ones. Only an ipoibd tells them, and there are none if they fill its greeting.
 	OverlayAddresses []netip.Addr `json:"overlay_addresses"`
 	// Listed says that the configuration names this peer.
 	Listed bool `json:"listed"`

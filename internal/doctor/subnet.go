@@ -17,14 +17,29 @@ func Subnets(s ipoib.Status) (findings []Finding) {
 	for n := range s.Interfaces {
 		l := link{InterfaceStatus: &s.Interfaces[n]}
 		if device, err := net.InterfaceByName(l.Name); err == nil && l.State == ipoib.StateActive {
-			l.checkSubnets(func(a netip.Addr) bool {
-				routes, _ := netlink.RouteGetWithOptions(a.AsSlice(), &netlink.RouteGetOptions{FIBMatch: true}) // no route is an answer
-				return slices.ContainsFunc(routes, func(r netlink.Route) bool { return leavesBy(&r, device.Index) })
+			l.checkSubnets(func(to netip.Addr) bool {
+				return slices.ContainsFunc(l.sourcesFor(to), func(from net.IP) bool {
+					routes, _ := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: from, FIBMatch: true}) // no route is an answer
+					return slices.ContainsFunc(routes, func(r netlink.Route) bool { return leavesBy(&r, device.Index) })
+				})
 			})
 		}
 		findings = append(findings, l.findings...)
 	}
 	return findings
+}
+
+// sourcesFor returns nil, for the kernel's own choice, and then the first few of
+// the link's addresses, since a routing rule may go by the source.
+func (l *link) sourcesFor(to netip.Addr) []net.IP {
+	const most = 8
+	sources := []net.IP{nil}
+	for _, own := range l.Addresses {
+		if a := own.Addr(); a.Is4() == to.Is4() && a.IsGlobalUnicast() && len(sources) <= most {
+			sources = append(sources, a.AsSlice())
+		}
+	}
+	return sources
 }
 
 func leavesBy(r *netlink.Route, device int) bool {

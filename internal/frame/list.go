@@ -2,6 +2,7 @@ package frame
 
 import (
 	"iter"
+	"net"
 	"net/netip"
 
 	"ipoibd/roce"
@@ -35,4 +36,13 @@ func List(packet []byte) iter.Seq[netip.Addr] {
 			}
 		}
 	}
+}
+
+// ListIsFull reports whether an ARP packet's list may have left addresses out for lack of room.
+func ListIsFull(packet []byte) bool {
+	size := HeaderLen + arpLen + greetingLen
+	for ip := range List(packet) {
+		size += 1 + ip.BitLen()/8
+	}
+	return size+1+net.IPv6len > maxListed
 }

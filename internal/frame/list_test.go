@@ -27,9 +27,13 @@ func TestAListComesBackAsFarAsItFits(t *testing.T) {
 				want = append(want, ip)
 			}
 		}
+		_, room := frame.AppendList(slices.Clone(b), netip.IPv6Loopback())
 		b = append(b, make([]byte, random.IntN(2)*1000)...) // a question about the path MTU is padded
 		if got := slices.Collect(frame.List(b[frame.HeaderLen:])); !slices.Equal(got, want) {
 			t.Fatalf("got %v, want %v", got, want)
+		}
+		if frame.ListIsFull(b[frame.HeaderLen:]) == room {
+			t.Fatalf("a list of %v has room: %v, and ListIsFull says otherwise", want, room)
 		}
 	}
 }

@@ -1,7 +1,6 @@
 package host
 
 import (
-	"iter"
 	"net/netip"
 	"time"
 
@@ -93,13 +92,18 @@ func (t *Table) ReceiveStatement(now roce.Time, from cm.Peer, s *Statement) (Spe
 
 // ReceiveList takes the addresses that follow a host's greeting. An answer always
 // lists them. A question may leave them out, so there an empty list says nothing.
-func (t *Table) ReceiveList(id ID, addresses iter.Seq[netip.Addr], answer bool) {
+// A list that may be incomplete is not kept, lest it be taken for all that the host has.
+func (t *Table) ReceiveList(id ID, arp []byte, answer bool) {
 	h := t.roster.byID[id]
 	if h == nil {
 		return
 	}
+	if frame.ListIsFull(arp) {
+		h.listed = nil
+		return
+	}
 	listed, told := h.listed[:0], answer
-	for ip := range addresses {
+	for ip := range frame.List(arp) {
 		if told = true; ip.IsGlobalUnicast() {
 			listed = append(listed, ip)
 		}
