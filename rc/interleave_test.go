@@ -100,3 +100,16 @@ func (p *peer) writePiece(number int, f framing) error {
 	packet.Solicited, packet.MigReq = f.pauses, f.resumes
 	return p.write(packet)
 }
+
+func TestALongMessageDoesNotInterruptInPlaceOfADroppedOne(t *testing.T) {
+	q := newTestQueue(NewPool(32 << 20))
+	q.add(2, 100, 1)
+	q.add(2, flowQuantum+1, codelBacklog+1)
+	q.now = q.now.Add(2 * maxQueueDelay)
+	if m := q.popShort(q.now, &Message{Flow: 1}); m != nil {
+		t.Errorf("a message of %d bytes interrupts", len(m.Data))
+	}
+	if q.counters.DroppedQueueDelay != 1 || q.len != codelBacklog+1 {
+		t.Errorf("%d dropped and %d left, want only the overdue short one gone", q.counters.DroppedQueueDelay, q.len)
+	}
+}

@@ -233,9 +233,7 @@ func (rq *requester) chooseMessage(now roce.Time) {
 	rq.queue.lenient = rq.window.excused(now)
 	if paused := rq.segments.paused.msg; paused == nil {
 		m = rq.queue.pop(now)
-	} else if f := rq.queue.interrupter(paused); f != nil {
-		m = rq.queue.popFrom(now, f)
-	} else {
+	} else if m = rq.queue.popShort(now, paused); m == nil {
 		rq.segments.resume()
 		return
 	}

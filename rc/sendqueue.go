@@ -1,6 +1,10 @@
 package rc
 
-import "ipoibd/roce"
+import (
+	"math"
+
+	"ipoibd/roce"
+)
 
 const (
 	// maxQueued bounds the memory of a send queue. The bound is lower when the
@@ -148,7 +152,7 @@ func (s *sendQueue) pop(now roce.Time) *Message {
 		}
 		f := list.head
 		if f.len > 0 && (f.deficit > 0 || list == &s.old && f.next == nil) {
-			return s.popFrom(now, f)
+			return s.popFrom(now, f, math.MaxInt)
 		}
 		list.head = f.next
 		if f.len == 0 && list == &s.old {
@@ -163,9 +167,21 @@ func (s *sendQueue) pop(now roce.Time) *Message {
 	}
 }
 
-// popFrom returns the next message of f, which must have one.
-func (s *sendQueue) popFrom(now roce.Time, f *flow) *Message {
-	m := s.control(now, f)
+// popShort returns a message that may go ahead of the rest of long, or nil.
+func (s *sendQueue) popShort(now roce.Time, long *Message) *Message {
+	if f := s.interrupter(long); f != nil {
+		return s.popFrom(now, f, flowQuantum)
+	}
+	return nil
+}
+
+// popFrom returns the next message of f, which must have one, or nil if that is
+// above longest.
+func (s *sendQueue) popFrom(now roce.Time, f *flow, longest int) *Message {
+	m := s.control(now, f, longest)
+	if m == nil {
+		return nil
+	}
 	f.deficit = max(f.deficit-len(m.Data), -MaxMessage)
 	if s.len == 0 {
 		s.retireAll()
@@ -194,9 +210,10 @@ func (s *sendQueue) retireAll() {
 	}
 }
 
-// control returns f's next message that CoDel lets pass. It never drops the last.
-func (s *sendQueue) control(now roce.Time, f *flow) *Message {
-	for {
+// control returns f's next message that CoDel lets pass, or nil on coming to one
+// above longest. It never drops the last.
+func (s *sendQueue) control(now roce.Time, f *flow, longest int) *Message {
+	for len(f.messages.head.Data) <= longest {
 		m := s.take(f)
 		switch waited := now.Sub(m.queued); {
 		case f.memory <= sparseBacklog || s.lenient:
@@ -212,6 +229,7 @@ func (s *sendQueue) control(now roce.Time, f *flow) *Message {
 		s.counters.DroppedQueueDelay++
 		s.pool.Put(m)
 	}
+	return nil
 }
 
 // drain empties the queue and appends its messages to all, flow by flow.
