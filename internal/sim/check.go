@@ -32,7 +32,8 @@ const (
 	recoveryLimit = 20 * time.Second
 	roundTime     = 250 * time.Millisecond
 	// drainTime lets a lane that no round has used finish its resends.
-	drainTime = 3 * time.Second
+	// One straggler can stretch that lane's timeout to drainRTTs of its smoothed RTT.
+	drainTime, drainRTTs = 3 * time.Second, 20
 	// smallPacket fits any datagram.
 	smallPacket = 200
 )
@@ -146,7 +147,7 @@ func agree(a, b *host, ours, theirs []end) bool {
 
 // finish checks that idle hosts hold no buffers, and that they can stop in good order.
 func (s *sim) finish() {
-	s.run(drainTime)
+	s.run(drainTime + drainRTTs*s.longestRTT())
 	// A connection that lingers may hold half a message. Those are left to the audit at power-off.
 	mayLinger := slices.ContainsFunc(s.hosts, func(h *host) bool { return h.kind != ipoibd })
 	for _, h := range s.hosts {
@@ -165,4 +166,18 @@ func (s *sim) finish() {
 	for _, h := range s.hosts {
 		h.powerOff()
 	}
+}
+
+func (s *sim) longestRTT() time.Duration {
+	var seconds float64
+	for _, h := range s.hosts {
+		if d, ok := h.stack.(*daemon); ok {
+			for _, peer := range d.status().Interfaces[0].Peers {
+				for _, c := range peer.Connections {
+					seconds = max(seconds, c.RTTSeconds)
+				}
+			}
+		}
+	}
+	return time.Duration(seconds * float64(time.Second))
 }

@@ -136,25 +136,14 @@ func TestAnEncryptedPeerIsBackWithinTwoSeconds(t *testing.T) {
 	var slowest time.Duration
 	for seed := range uint64(defaultSeeds / 30) {
 		s := newKeyedPair(seed, []encryption{require, require, prefer}[seed%3], false)
-		a, b := s.hosts[0], s.hosts[1]
-		flowing := func(arrived bool) bool { return arrived }
-		until(t, s, time.Second, s.hosts, flowing)
-
-		killed, away := s.chance(0.7), s.upTo(pick(s, 100*ms, 3*time.Second, time.Minute, 5*time.Minute))
-		if s.fabric.loss = 1; killed {
-			b.powerOff()
-		}
-		for range pick(s, 0, 1, 20) {
-			s.after(s.upTo(away), func() { s.ledger.send(a, b, s.random.IntN(flows), 2000) })
-		}
-		s.run(away)
-		if s.fabric.loss = 0; killed {
+		senders := outage(t, s, pick(s, 100*ms, 3*time.Second, time.Minute, 5*time.Minute), func() {
+			b := s.hosts[1]
 			if b.encryption == prefer && s.chance(0.5) {
 				b.encryption = off
 			}
 			b.start()
-		}
-		slowest = max(slowest, until(t, s, 2*time.Second, pick(s, []*host{a}, []*host{b}, s.hosts), flowing))
+		})
+		slowest = max(slowest, until(t, s, 2*time.Second, senders, flowing))
 	}
 	t.Logf("slowest: %v", slowest)
 }

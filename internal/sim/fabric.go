@@ -32,6 +32,8 @@ type weather struct {
 	straggler   float64
 	// hopMTU, if set, is that of a hop that drops larger packets in silence.
 	hopMTU int
+	// bottleneck, if set, lies before every host.
+	bottleneck bottleneck
 }
 
 // fabric is one Ethernet segment.
@@ -43,7 +45,8 @@ type fabric struct {
 	// cuts counts the partitions in force from one host to another.
 	cuts map[[2]*host]int
 	// dark, if set, says which routes drop everything.
-	dark func(*roce.Path) bool
+	dark  func(*roce.Path) bool
+	ports map[*host]*port
 	// lastArrival is when the wire will be clear of what is on it now.
 	lastArrival roce.Time
 }
@@ -56,7 +59,7 @@ func (f *fabric) send(from *host, t roce.Train) {
 	}
 	to := f.byGID[t.Path.Dst]
 	// A train may stay whole, as on a veth, or meet its fate packet by packet.
-	whole := len(t.Data) == t.Segment || s.chance(0.3)
+	whole := len(t.Data) == t.Segment || f.bottleneck.rate == 0 && s.chance(0.3)
 	for packet := range slices.Chunk(t.Data, t.Segment) {
 		s.tally.addPacket(s.now, packet)
 		text := s.observe(from, &t.Path, packet)
@@ -96,11 +99,21 @@ func (f *fabric) carry(from, to *host, t roce.Train) {
 		s.logf("    lost")
 		return
 	}
+	transit := f.latency
+	if f.bottleneck.rate > 0 {
+		delay, ok := f.portTo(to).cross(s, ethernetHeader+headers+len(t.Data))
+		if !ok {
+			s.tally.Overflows++
+			s.logf("    lost to a full queue")
+			return
+		}
+		transit += delay
+	}
 	if t.Path.Class.ECN() != 0 && s.chance(f.mark) {
 		t.Path.Class |= roce.CE
 	}
 	for again := true; again; again = s.chance(f.duplicate) {
-		delay := f.latency + s.upTo(f.jitter)
+		delay := transit + s.upTo(f.jitter)
 		if s.chance(f.straggler) {
 			delay += s.upTo(f.lag)
 			s.logf("    late by %v", delay)
@@ -113,6 +126,14 @@ func (f *fabric) carry(from, to *host, t roce.Train) {
 			}
 		})
 	}
+}
+
+// portTo starts afresh when the weather has brought another bottleneck.
+func (f *fabric) portTo(h *host) *port {
+	if p := f.ports[h]; p == nil || p.bottleneck != f.bottleneck {
+		f.ports[h] = newPort(f.sim.now, f.bottleneck)
+	}
+	return f.ports[h]
 }
 
 func describe(packet []byte) string {

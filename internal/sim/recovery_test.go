@@ -38,6 +38,8 @@ func until(t *testing.T, s *sim, limit time.Duration, senders []*host, done func
 	return 0
 }
 
+func flowing(arrived bool) bool { return arrived }
+
 func agreed(s *sim) bool {
 	a, b := s.hosts[0], s.hosts[1]
 	return agree(a, b, a.stack.connections(b), b.stack.connections(a))
@@ -53,27 +55,32 @@ func TestFourLanesAgreeUnderCMLoss(t *testing.T) {
 	t.Logf("slowest of %d: %v", defaultSeeds/3, slowest)
 }
 
-// The second host is killed, or merely cut off, for anything up to a minute.
+// outage lets traffic flow, and then kills the second host or merely cuts it off, for
+// up to longest. restart starts a killed host again. It returns who is to send afterwards.
+func outage(t *testing.T, s *sim, longest time.Duration, restart func()) (senders []*host) {
+	t.Helper()
+	a, b := s.hosts[0], s.hosts[1]
+	until(t, s, time.Second, s.hosts, flowing)
+
+	killed, away := s.chance(0.65), s.upTo(longest)
+	if s.fabric.loss = 1; killed {
+		b.powerOff()
+	}
+	for range pick(s, 0, 1, 20) {
+		s.after(s.upTo(away), func() { s.ledger.send(a, b, s.random.IntN(flows), 2000) })
+	}
+	s.run(away)
+	if s.fabric.loss = 0; killed {
+		restart()
+	}
+	return pick(s, []*host{a}, []*host{b}, s.hosts)
+}
+
 func TestAPeerIsBackWithinTwoSeconds(t *testing.T) {
 	var slowest time.Duration
 	for seed := range uint64(defaultSeeds / 6) {
 		s := newPair(seed, int(1+seed%4))
-		a, b := s.hosts[0], s.hosts[1]
-		flowing := func(arrived bool) bool { return arrived }
-		until(t, s, time.Second, s.hosts, flowing)
-
-		killed, away := s.chance(0.6), s.upTo(pick(s, 100*ms, 3*time.Second, time.Minute))
-		if s.fabric.loss = 1; killed {
-			b.powerOff()
-		}
-		for range pick(s, 0, 1, 20) {
-			s.after(s.upTo(away), func() { s.ledger.send(a, b, s.random.IntN(flows), 2000) })
-		}
-		s.run(away)
-		if s.fabric.loss = 0; killed {
-			b.start()
-		}
-		senders := pick(s, []*host{a}, []*host{b}, s.hosts)
+		senders := outage(t, s, pick(s, 100*ms, 3*time.Second, time.Minute), s.hosts[1].start)
 		slowest = max(slowest, until(t, s, 2*time.Second, senders, flowing))
 		until(t, s, 3*time.Second, senders, func(bool) bool { return agreed(s) })
 	}
@@ -88,7 +95,7 @@ func TestLinuxCanStillSendAfterAStepDown(t *testing.T) {
 		s.addHost(false, config).start()
 	}
 	s.fabric.hopMTU = 1000
-	until(t, s, 5*time.Second, s.hosts[:1], func(arrived bool) bool { return arrived })
+	until(t, s, 5*time.Second, s.hosts[:1], flowing)
 	small := s.ledger.send(s.hosts[1], s.hosts[0], 0, smallPacket)
 	if s.run(time.Second); !small.arrived {
 		t.Error("a packet that fits the path did not arrive")

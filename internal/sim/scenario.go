@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"ipoibd/ipoib"
+	"ipoibd/rc"
 	"ipoibd/roce"
 )
 
@@ -129,6 +130,15 @@ func (s *sim) changeWeather() {
 	}
 	if s.chance(0.08) {
 		s.fabric.hopMTU = pick(s, 1000, 1500)
+	}
+	if s.chance(0.25) {
+		s.fabric.bottleneck = bottleneck{
+			rate:      pick(s, 2*rc.Mbit, 10*rc.Mbit, 50*rc.Mbit),
+			queue:     pick(s, 2*ms, 50*ms, 200*ms),
+			delay:     pick(s, 0, 5*ms, 50*ms),
+			jitter:    pick(s, 0, 10*ms),
+			contested: s.chance(0.4),
+		}
 	}
 	s.logf("weather: %+v", s.fabric.weather)
 }

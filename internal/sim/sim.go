@@ -40,7 +40,7 @@ type sim struct {
 
 func newSim(seed uint64) *sim {
 	s := &sim{now: 1, random: rand.New(rand.NewPCG(seed, 0))}
-	s.fabric = fabric{sim: s, latency: 50 * time.Microsecond, byGID: map[roce.GID]*host{}, cuts: map[[2]*host]int{}}
+	s.fabric = fabric{sim: s, latency: 50 * time.Microsecond, byGID: map[roce.GID]*host{}, cuts: map[[2]*host]int{}, ports: map[*host]*port{}}
 	s.ledger = ledger{sim: s, newest: map[channel]*record{}, flows: map[flowKey]*record{}}
 	s.deliver = s.ledger.delivered
 	// A small batch fills up, as a socket does.

@@ -50,7 +50,7 @@ func runSeedsOf(t *testing.T, run func(uint64, io.Writer) (Tally, error), first,
 
 func TestSeeds(t *testing.T) {
 	n := runSeeds(t, *firstSeed, *seeds)
-	counts := []uint64{n.Delivered, n.Restarts, n.Crossings, n.Stale, n.PathMTURejects, n.CMResends, n.Retransmitted, n.CNPs}
+	counts := []uint64{n.Delivered, n.Restarts, n.Overflows, n.Crossings, n.Stale, n.PathMTURejects, n.CMResends, n.Retransmitted, n.CNPs}
 	if *seeds >= 200 && slices.Contains(counts, 0) {
 		t.Error("something that the scenarios are meant to provoke never happened")
 	}

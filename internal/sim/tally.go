@@ -12,6 +12,8 @@ type Tally struct {
 	Packets, Delivered, Restarts uint64
 	// Attacks are packets that an adversary has forged or replayed.
 	Attacks uint64
+	// Overflows are packets that found a bottleneck's queue full.
+	Overflows uint64
 	// Counted by the ipoibds.
 	Crossings, Stale, PathMTURejects, CMResends, Retransmitted, CNPs uint64
 	// SlowestRecovery runs from the last fault to the end of the checks.
@@ -26,6 +28,7 @@ func (t *Tally) Add(o Tally) {
 	t.Delivered += o.Delivered
 	t.Restarts += o.Restarts
 	t.Attacks += o.Attacks
+	t.Overflows += o.Overflows
 	t.Crossings += o.Crossings
 	t.Stale += o.Stale
 	t.PathMTURejects += o.PathMTURejects

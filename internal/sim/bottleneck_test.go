@@ -1,0 +1,123 @@
+package sim
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"ipoibd/ipoib"
+	"ipoibd/rc"
+)
+
+// transfer is what became of a stream through a bottleneck.
+type transfer struct {
+	// Payload delivered, and the rival's frames, as parts of the bottleneck's rate.
+	ours, theirs float64
+	meanQueue    time.Duration
+}
+
+// stream sends one flow from the first host to the second, as fast as it is taken. Every packet
+// must arrive, on the connections that there were before, or be a counted drop.
+// The ledger checks bytes and order.
+func stream(t *testing.T, s *sim, span time.Duration) (result transfer) {
+	t.Helper()
+	const step, backlog = 5 * ms, 3 * ipoib.MaxMTU // so little that it seldom waits long
+	a, b := s.hosts[0], s.hosts[1]
+	before, port := a.stack.connections(b), s.fabric.portTo(b)
+	capacity, rivalBefore := float64(port.rate)/8*span.Seconds(), port.rival.carried
+
+	var sent []*record
+	_, droppedBefore := sendQueues(a)
+	for range span / step {
+		for waiting, _ := sendQueues(a); waiting < backlog; waiting += ipoib.MaxMTU {
+			sent = append(sent, s.ledger.send(a, b, 0, ipoib.MaxMTU))
+		}
+		s.run(step)
+		result.meanQueue += port.backlog(s.now) / (span / step)
+	}
+	for _, r := range sent {
+		if r.arrived {
+			result.ours += float64(r.size) / capacity
+		}
+	}
+	result.theirs = float64(port.rival.carried-rivalBefore) / capacity
+
+	if s.run(2 * time.Second); s.err != nil {
+		t.Fatal(s.err)
+	}
+	missing := slices.DeleteFunc(sent, func(r *record) bool { return r.arrived })
+	if _, dropped := sendQueues(a); len(missing) != dropped-droppedBefore {
+		t.Errorf("%d packets never arrived, and the send queue dropped %d", len(missing), dropped-droppedBefore)
+	}
+	if after := a.stack.connections(b); !slices.Equal(before, after) || !agreed(s) {
+		t.Errorf("the connections were %+v, and are %+v", before, after)
+	}
+	return result
+}
+
+// sendQueues returns how many bytes wait for the host's one peer, and how many packets were dropped there.
+func sendQueues(h *host) (waiting, dropped int) {
+	link := h.stack.(*daemon).status().Interfaces[0]
+	for _, c := range link.Peers[0].Connections {
+		waiting += c.QueuedBytes
+	}
+	for _, d := range link.Counters.Drops {
+		if d.Reason == "queue_full" || d.Reason == "queue_delay" {
+			dropped += int(d.Packets)
+		}
+	}
+	return waiting, dropped
+}
+
+// overBottleneck judges the mean of a few streams of ten seconds, in clear text and with a key.
+func overBottleneck(t *testing.T, b bottleneck, judge func(*testing.T, transfer)) {
+	t.Parallel()
+	runs := max(*seeds/1000, 3)
+	for name, mode := range map[string]encryption{"clear": off, "keyed": require} {
+		t.Run(name, func(t *testing.T) {
+			var mean transfer
+			for seed := range runs {
+				s := newKeyedPair(seed, mode, false)
+				s.fabric.bottleneck = b
+				// Surveys keep to whole seconds, so the stream starts anywhere between two.
+				s.run(2*time.Second + s.upTo(time.Second))
+				until(t, s, 5*time.Second, s.hosts, func(bool) bool { return agreed(s) })
+				got := stream(t, s, 10*time.Second)
+				mean.ours += got.ours / float64(runs)
+				mean.theirs += got.theirs / float64(runs)
+				mean.meanQueue += got.meanQueue / time.Duration(runs)
+
+				s.fabric.bottleneck = bottleneck{} // a full queue could drop the farewells
+				if s.finish(); s.err != nil {
+					t.Fatal(s.err)
+				}
+			}
+			t.Logf("%.2f of the rate, %.2f for the rival, and a queue of %v", mean.ours, mean.theirs, mean.meanQueue)
+			judge(t, mean)
+		})
+	}
+}
+
+func wantAlone(use float64, queue time.Duration) func(*testing.T, transfer) {
+	return func(t *testing.T, got transfer) {
+		if got.ours < use || got.meanQueue > queue {
+			t.Errorf("want %v of the rate, and a queue of at most %v", use, queue)
+		}
+	}
+}
+
+func TestAStreamFillsAJitteryPath(t *testing.T) {
+	overBottleneck(t, bottleneck{rate: 50 * rc.Mbit, queue: 100 * ms, delay: 5 * ms, jitter: 10 * ms}, wantAlone(0.8, 15*ms))
+}
+
+func TestAStreamFillsALongPath(t *testing.T) {
+	overBottleneck(t, bottleneck{rate: 50 * rc.Mbit, queue: 100 * ms, delay: 50 * ms}, wantAlone(0.8, 25*ms))
+}
+
+func TestAStreamSharesAQueueThatARivalFills(t *testing.T) {
+	overBottleneck(t, bottleneck{rate: 50 * rc.Mbit, queue: 50 * ms, contested: true}, func(t *testing.T, got transfer) {
+		if share := got.ours / (got.ours + got.theirs); share < 0.3 || share > 0.65 {
+			t.Errorf("it has %.2f of what both carry, want 0.3 to 0.65", share)
+		}
+	})
+}
