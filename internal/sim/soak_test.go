@@ -3,13 +3,25 @@
 package sim
 
 import (
+	"runtime/debug"
 	"testing"
 	"time"
 )
 
-func TestSoakSeeds(t *testing.T) { runSeeds(t, *firstSeed, max(*seeds, 100_000)) }
+// collectSeldom halves the time of a seed, which leaves much garbage and a small heap.
+func collectSeldom(t *testing.T) {
+	t.Helper()
+	before := debug.SetGCPercent(2000)
+	t.Cleanup(func() { debug.SetGCPercent(before) })
+}
+
+func TestSoakSeeds(t *testing.T) {
+	collectSeldom(t)
+	runSeeds(t, *firstSeed, max(*seeds, 100_000))
+}
 
 func TestSoakEncryptedSeeds(t *testing.T) {
+	collectSeldom(t)
 	runSeedsOf(t, RunEncrypted, *firstSeed, max(*seeds, 10_000))
 }
 
