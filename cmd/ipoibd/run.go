@@ -83,8 +83,8 @@ func (c *runCmd) serve(ctx context.Context, hup hangups, stderr *logging.Queue) 
 	if ctx.Err() != nil {
 		return nil //nolint:nilerr // A signal ended the daemon before it started, which is not a failure.
 	}
-	if badKey, ok := errors.AsType[*config.KeyError](err); ok {
-		daemon.ProtectAfterFailure(&badKey.Config)
+	if badFile, ok := errors.AsType[*config.ReferencedFileError](err); ok {
+		daemon.ProtectAfterFailure(&badFile.Config)
 	}
 	if err != nil {
 		return err

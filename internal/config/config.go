@@ -109,7 +109,7 @@ func (p Peer) String() string {
 	return p.Name
 }
 
-// Metrics says where to serve /metrics, /healthz and /probe.
+// Metrics says where to serve /metrics, /healthz, /readyz and /probe.
 type Metrics struct {
 	Addr     string // empty: off
 	Required bool   // the operator chose Addr, so failing to bind it is an error

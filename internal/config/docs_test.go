@@ -38,7 +38,7 @@ func TestManualsExamplesLoad(t *testing.T) {
 		}
 		// The files that an example names do not exist here.
 		_, err := parse(example[1], Flags{})
-		if _, onlyFiles := errors.AsType[*KeyError](err); err != nil && !onlyFiles {
+		if _, onlyFiles := errors.AsType[*ReferencedFileError](err); err != nil && !onlyFiles {
 			t.Errorf("%v\n%s", err, example[1])
 		}
 	}

@@ -32,6 +32,18 @@ func (e *Error) Error() string {
 
 func (e *Error) Unwrap() error { return e.Cause }
 
+// A ReferencedFileError says that a configuration is valid, but that a key file or a
+// hosts file that it names cannot be loaded. A daemon that fails on it must still
+// install leak protection.
+type ReferencedFileError struct {
+	Config Config // complete, except for what those files hold
+	err    error
+}
+
+func (e *ReferencedFileError) Error() string { return e.err.Error() }
+
+func (e *ReferencedFileError) Unwrap() error { return e.err }
+
 // origin is the place where a value was written.
 type origin struct {
 	file string

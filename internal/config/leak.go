@@ -26,14 +26,3 @@ func (c Config) ProtectsFromLeaks(i *Interface) bool {
 	}
 	return c.Encryption == Require || c.Encryption == "" && c.namesKey()
 }
-
-// A KeyError says that a configuration is valid, but that its keys or its hosts file cannot be
-// loaded. A daemon that fails on it must still install leak protection.
-type KeyError struct {
-	Config Config // complete, except for what those files hold
-	err    error
-}
-
-func (e *KeyError) Error() string { return e.err.Error() }
-
-func (e *KeyError) Unwrap() error { return e.err }

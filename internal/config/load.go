@@ -109,7 +109,7 @@ func (d *draft) finish(flags Flags) (Config, error) {
 		c.Warnings = append(c.Warnings, i.gatewayWarnings()...)
 	}
 	if fileErr != nil {
-		return Config{}, &KeyError{Config: c, err: fileErr}
+		return Config{}, &ReferencedFileError{Config: c, err: fileErr}
 	}
 	return c, nil
 }
