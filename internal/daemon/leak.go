@@ -83,11 +83,8 @@ func (l *leakProtection) install(policy *leak.Policy) error {
 }
 
 func (l *leakProtection) policy(settings *config.Interface, subnets []netip.Prefix, port uint16) *leak.Policy {
-	policy := &leak.Policy{Subnets: subnets, Underlay: l.underlay}
+	policy := &leak.Policy{Subnets: subnets, Routes: staticRoutes(settings.Routes), Underlay: l.underlay}
 	policy.Underlay.Port = port
-	for _, route := range settings.Routes {
-		policy.Routes = append(policy.Routes, leak.Route{To: route.To, Metric: route.Metric})
-	}
 	return policy
 }
 

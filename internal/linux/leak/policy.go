@@ -4,6 +4,8 @@ import (
 	"net/netip"
 
 	"go4.org/netipx"
+
+	"ipoibd/internal/linux/fib"
 )
 
 // A Policy says what to protect for one interface.
@@ -13,14 +15,8 @@ type Policy struct {
 	Subnets []netip.Prefix
 	// Routes are the configured routes. An address in one is protected unless the
 	// kernel has a better route to it by another device.
-	Routes   []Route
+	Routes   []fib.Static
 	Underlay Underlay
-}
-
-// A Route is a configured route into the interface.
-type Route struct {
-	To     netip.Prefix
-	Metric int
 }
 
 // Underlay describes the network that carries the interface. A protected prefix
