@@ -16,7 +16,8 @@
 # list serves all. Only these hosts, and those under allow, are admitted.
 peers: [192.0.2.1, 192.0.2.2]
 
-# The addresses or devices to use; by default, the route to the first peer.
+# The addresses or devices to use. The default is this host's own addresses in
+# peers, or else that of the route to the first peer.
 # With bind and no peers, the hosts of one segment find each other by multicast.
 #bind: eth0                  # example
 #allow: [203.0.113.0/24]     # example
