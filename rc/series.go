@@ -2,11 +2,11 @@ package rc
 
 import "ipoibd/roce"
 
-// Most packets of a long message change nothing but a few sums. This file handles
-// such packets in series, which takes far less time than one by one.
+// The middle packets of a long message only advance the PSN and some byte counts. This
+// file does that once for a whole [roce.Series].
 
-// sendSeries follows s, a SEND Middle that has just been sent without AckReq, with
-// the like packets after it. It stops before the first that needs AckReq.
+// sendSeries sends the middle packets that follow s, a SEND Middle that has just been
+// sent without AckReq. It stops before the first that emit would give AckReq.
 func (rq *requester) sendSeries(t *burst, s segment) {
 	size := s.wireSize(t.overhead)
 	length := int(s.length)
@@ -43,8 +43,8 @@ func (f *flight) pushSuccessors(count int) {
 }
 
 // ReceiveSeries may be called after [QP.Receive] has taken p, the last packet that
-// reader has returned. If p is in the middle of a message, it also takes the like
-// packets that follow in the train, and returns how many they were.
+// reader has returned. If p is in the middle of a message, it also takes the middle
+// packets that follow in the train, and returns their number.
 func (q *QP) ReceiveSeries(now roce.Time, reader *roce.Reader, p *roce.Packet, ce bool) int {
 	r := &q.responder
 	a := &r.partial
@@ -52,7 +52,7 @@ func (q *QP) ReceiveSeries(now roce.Time, reader *roce.Reader, p *roce.Packet, c
 	if p.Opcode != roce.OpSendMiddle || p.AckReq || !inSequence || a.buffer == nil {
 		return 0
 	}
-	// If p was a duplicate, it has not been checked.
+	// Receive does not check the length of a duplicate, and p may be one.
 	if !r.wellFormed(r.framingOf(p), len(p.Payload)) {
 		return 0
 	}

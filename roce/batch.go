@@ -2,7 +2,7 @@ package roce
 
 import "slices"
 
-// Train is a series of packets that cross the socket interface as one UDP datagram.
+// Train is a run of packets that cross the socket interface as one UDP datagram.
 // Each is Segment bytes long, except that the last may be shorter. On the wire,
 // each packet is a separate datagram.
 type Train struct {

@@ -4,7 +4,7 @@ import "encoding/binary"
 
 // Series is a part of a train that has only SEND Middle packets of one message, which
 // differ in nothing but their PSN and payload. Nearly all packets of a long message
-// are such, and handling them together takes far less time than one by one.
+// are of this kind, and handling them together takes far less time than one by one.
 type Series struct {
 	Count                 int
 	packets, payloads     []byte // the payloads are joined, and in clear text
@@ -69,11 +69,12 @@ func (b *Batch) AddSeries(path *Path, p *Packet, payloads []byte) int {
 
 // ReadSeries reads the packets that follow p, a SEND Middle that Next has just
 // returned. It takes those that have p's header and length, the next PSN and the next
-// IPv4 ID, and joins their payloads in dst. It returns how many they were, and leaves
+// IPv4 ID, and joins their payloads in dst. It returns their number, and leaves
 // any other packet to Next. It may overwrite all of dst.
 func (r *Reader) ReadSeries(p *Packet, dst []byte) int {
 	cipher, canOpen := r.cipher.(SeriesCipher)
-	if len(p.Payload) == 0 || len(p.Payload)%4 != 0 || p.Sealed && !canOpen {
+	padded := len(p.Payload)%4 != 0
+	if len(p.Payload) == 0 || padded || p.Sealed && !canOpen {
 		return 0
 	}
 	be := binary.BigEndian

@@ -10,8 +10,8 @@ const (
 	// readBytes is the target size of one read. More data would be evicted from the
 	// CPU's cache before it was used.
 	readBytes = 256 << 10
-	// turnBytes is the most that a socket gives in a turn. It is no less than a turn
-	// sends, or on a busy host acknowledgements would wait ever longer in the socket.
+	// A socket is not read again in a turn once it has given turnBytes. That is about as much
+	// as a turn sends. With less, acknowledgements would wait ever longer in a busy host's socket.
 	turnBytes = 1 << 20
 )
 
