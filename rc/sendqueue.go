@@ -10,10 +10,14 @@ const (
 	// maxQueued bounds the memory of a send queue, however much the pool has free.
 	maxQueued = 8 << 20
 
-	// Flows are told apart by flowBits of their hash, and found in chains. A small flow
-	// that collides with a bulk flow waits behind its backlog, so collisions must be rare.
-	flowBits   = 12
-	flowChains = 64
+	// Flows are found in a hash table with chains. A small flow that shares a record with a
+	// bulk flow waits behind its backlog, so the first exactFlows records of a chain are for
+	// one flow each. To bound the table, a further record is for all flows whose keys begin
+	// with the same sharedBits.
+	chainBits  = 6
+	flowChains = 1 << chainBits
+	exactFlows = 8
+	sharedBits = 10
 	// keptFlows is how many flow records an idle queue keeps.
 	keptFlows = 8
 
@@ -31,9 +35,21 @@ type flow struct {
 	memory   int
 	deficit  int
 	codel    codel
-	key      uint32
-	chain    *flow // next with the same key%flowChains, or next spare
+	key      flowKey
+	shared   bool
+	chain    *flow // next in the hash table, or next spare
 	next     *flow // on its flowList
+}
+
+// flowKey is a flow's hash, mixed so that its first bits depend on all of the hash.
+type flowKey uint32
+
+func keyOf(m *Message) flowKey { return flowKey(m.Flow * 0x9e3779b1) }
+
+func (k flowKey) prefix(bits int) uint32 { return uint32(k) >> (32 - bits) }
+
+func (f *flow) matches(key flowKey) bool {
+	return f.key == key || f.shared && f.key.prefix(sharedBits) == key.prefix(sharedBits)
 }
 
 type flowList struct{ head, tail *flow }
@@ -67,7 +83,7 @@ type sendQueue struct {
 }
 
 func (s *sendQueue) push(now roce.Time, m *Message) {
-	f := s.flowOf(m.Flow)
+	f := s.flowOf(keyOf(m))
 	m.queued = now
 	f.messages.push(m)
 	f.len++
@@ -90,16 +106,16 @@ func (s *sendQueue) active() iter.Seq[*flow] {
 	}
 }
 
-func flowKey(hash uint32) uint32 { return hash * 0x9e3779b1 >> (32 - flowBits) }
-
-// flowOf finds a flow, or makes it active.
-func (s *sendQueue) flowOf(hash uint32) *flow {
-	key := flowKey(hash)
-	chain := &s.chains[key%flowChains]
-	for f := *chain; f != nil; f = f.chain {
-		if f.key == key {
-			return f
+// flowOf finds a flow, or makes it active. A chain is in the order of age, so a
+// flow keeps its record until that is retired, and its messages stay in order.
+func (s *sendQueue) flowOf(key flowKey) *flow {
+	link := &s.chains[key.prefix(chainBits)]
+	length := 0
+	for ; *link != nil; link = &(*link).chain {
+		if (*link).matches(key) {
+			return *link
 		}
+		length++
 	}
 	f := s.spare
 	if f == nil {
@@ -107,15 +123,15 @@ func (s *sendQueue) flowOf(hash uint32) *flow {
 		s.flows++
 	}
 	s.spare = f.chain
-	*f = flow{key: key, deficit: flowQuantum, chain: *chain}
-	*chain = f
+	*f = flow{key: key, shared: length >= exactFlows, deficit: flowQuantum}
+	*link = f
 	s.fresh.push(f)
 	return f
 }
 
 // retire makes a spare of f, which is empty and on no list.
 func (s *sendQueue) retire(f *flow) {
-	link := &s.chains[f.key%flowChains]
+	link := &s.chains[f.key.prefix(chainBits)]
 	for *link != f {
 		link = &(*link).chain
 	}
@@ -190,7 +206,7 @@ func (s *sendQueue) charge(f *flow, m *Message) {
 func (s *sendQueue) sparseFlow(unfinished *Message) *flow {
 	for f := range s.active() {
 		sparse := f.len > 0 && f.deficit > 0 && f.memory <= flowQuantum
-		if sparse && (unfinished == nil || f.key != flowKey(unfinished.Flow)) {
+		if sparse && (unfinished == nil || !f.matches(keyOf(unfinished))) {
 			return f
 		}
 	}

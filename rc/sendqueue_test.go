@@ -51,6 +51,35 @@ func TestSparseFlowPassesBacklog(t *testing.T) {
 	}
 }
 
+func TestNoSparseFlowSharesTheBacklogOfAnother(t *testing.T) {
+	q := newTestQueue(NewPool(32 << 20))
+	rng := rand.New(rand.NewPCG(1, 0))
+	for range 16 {
+		q.add(rng.Uint32(), flowQuantum+1, 2)
+	}
+	for range 10_000 {
+		q.add(rng.Uint32(), 100, 1)
+		f := q.sparseFlow(nil)
+		if f == nil {
+			t.Fatal("a new flow has joined a bulk flow")
+		}
+		q.pool.Put(q.popSparse(f))
+		// The queue retires empty flows as it sends.
+		bulk, _, size := q.remove()
+		q.add(bulk, size, 1)
+	}
+}
+
+func TestTheNumberOfFlowRecordsIsBounded(t *testing.T) {
+	q := newTestQueue(NewPool(32 << 20))
+	for flow := range uint32(50_000) {
+		q.add(flow, 100, 1)
+	}
+	if most := flowChains*exactFlows + 1<<sharedBits; q.flows > most {
+		t.Errorf("%d records, want at most %d", q.flows, most)
+	}
+}
+
 func TestFlowsShareByBytes(t *testing.T) {
 	q := newTestQueue(NewPool(32 << 20))
 	q.add(1, MaxMessage, 30)
