@@ -35,33 +35,39 @@ const (
 //
 // The background rate is measured only while the sender has backed off. Loss that
 // stops when the sender slows down was caused by the sender, and is not random.
+//
+// The test counts packets in the order of their transmission. Acknowledgements come
+// in batches, so in the order of their arrival all losses would seem to be bursts.
 type lossClassifier struct {
-	background float64 // the fraction of packets that are lost at random
-	excess     float64 // the CUSUM statistic, in packets
-	delivered  int     // packets that have arrived since excess was zero
+	background  float64 // the fraction of packets that are lost at random
+	excess      float64 // the CUSUM statistic, in packets
+	first, last uint64  // the lost transmissions since excess was zero
 }
 
 // onDelivered counts packets that have arrived.
 func (l *lossClassifier) onDelivered(packets int, backedOff bool) {
-	l.excess = max(l.excess-float64(packets)*(2*l.background+toleratedLoss), 0)
-	l.delivered += packets
 	if backedOff {
 		l.background /= 1 + float64(packets)/backgroundPackets
 	}
 }
 
-// onLoss counts a lost packet, and returns its likely cause. The window is in packets.
-func (l *lossClassifier) onLoss(window float64, queue, backedOff bool) lossCause {
+// onLoss counts a lost transmission, and returns its likely cause. The window is in packets.
+func (l *lossClassifier) onLoss(order uint64, window float64, queue, backedOff bool) lossCause {
 	if backedOff {
 		l.background = min(l.background+1.0/backgroundPackets, maxBackground)
 	}
+	if order > l.last {
+		expected := float64(order-l.last) * (2*l.background + toleratedLoss)
+		l.excess = max(l.excess-expected, 0)
+		l.last = order
+	}
 	if l.excess == 0 {
-		l.delivered = 0
+		l.first = l.last
 	}
 	l.excess++
 	heavy := l.excess > min(max(window/8, minBurst), maxBurst)
 	switch {
-	case heavy && l.excess > severeFraction*float64(l.delivered):
+	case heavy && l.excess > severeFraction*float64(l.last-l.first):
 		// The sender may not have backed off enough, so what it measured is suspect.
 		l.background /= 2
 		l.excess = 0

@@ -212,7 +212,7 @@ func (c *cubic) onLoss(now roce.Time, order, latest uint64, rtt *rttEstimator) {
 		return
 	}
 	queue := rtt.showsQueue()
-	cause := c.losses.onLoss(c.window/c.packet, queue, c.backedOff() && !queue)
+	cause := c.losses.onLoss(order, c.window/c.packet, queue, c.backedOff() && !queue)
 	backlog := c.limitedRounds >= backlogRounds
 	switch {
 	case cause == randomLoss:
