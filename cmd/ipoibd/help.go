@@ -14,6 +14,9 @@ import (
 
 const summary = "An IPoIB connected-mode interface (RFC 4755) on ordinary Ethernet, over RoCEv2."
 
+// flagColumn is where the help for a flag starts, just after the longest name.
+const flagColumn = 25
+
 // printHelp replaces kong's help printer, which would not show the daemon's flags at the top level.
 func printHelp(_ kong.HelpOptions, ctx *kong.Context) error {
 	w, app, node := ctx.Stdout, ctx.Model, ctx.Selected()
@@ -38,7 +41,7 @@ func printHelp(_ kong.HelpOptions, ctx *kong.Context) error {
 		if flag.Short != 0 && flag != app.HelpFlag {
 			name = fmt.Sprintf("-%c, %s", flag.Short, name)
 		}
-		printRow(w, 24, name, flag.Help)
+		printRow(w, flagColumn, name, flag.Help)
 	}
 	return nil
 }
@@ -64,7 +67,7 @@ func printUsage(w io.Writer, command *kong.Node) {
 		fmt.Fprintln(w, "\nArguments:")
 	}
 	for _, arg := range command.Positional {
-		printRow(w, 24, strings.ToUpper(arg.Name), arg.Help)
+		printRow(w, flagColumn, strings.ToUpper(arg.Name), arg.Help)
 	}
 }
 
