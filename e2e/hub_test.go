@@ -5,9 +5,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"ipoibd/internal/testkit/lab"
 	"ipoibd/ipoib"
@@ -46,5 +49,26 @@ func TestHubWithDefaultFlagsUsesEveryWorker(t *testing.T) {
 	t.Logf("%s", top)
 	if err != nil || !strings.Contains(string(top), "Type: delay") {
 		t.Errorf("reading the mutex profile: %v", err)
+	}
+}
+
+// A busy worker keeps one of Go's processors, so the control plane needs one more.
+func TestLosingCPUsLeavesAProcessorBesideTheWorkers(t *testing.T) {
+	t.Parallel()
+	a, b := lab.Pair(t, lab.Link{})
+	d, _ := lab.Connect(a, b)
+	var allowed unix.CPUSet
+	must(t, unix.SchedGetaffinity(0, &allowed))
+	cpu := 0
+	for !allowed.IsSet(cpu) {
+		cpu++
+	}
+	a.Run("taskset", "--all-tasks", "--cpu-list", "--pid", strconv.Itoa(cpu), strconv.Itoa(d.PID()))
+	// Go looks for a new limit once a second while the program is busy.
+	a.PingSeries(b.Overlay4, 5*time.Millisecond, 2500*time.Millisecond)
+
+	workers := len(lab.StatusAs[ipoib.Status](d).WorkerLoads)
+	if processors := int(d.Metrics().Sum("go_sched_gomaxprocs_threads")); processors <= workers {
+		t.Errorf("GOMAXPROCS is %d with %d workers", processors, workers)
 	}
 }

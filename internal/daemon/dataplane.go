@@ -104,11 +104,9 @@ func (p *dataPlane) now() roce.Time { return roce.Time(time.Since(p.origin)) }
 
 func (p *dataPlane) start() {
 	// A busy worker holds one of Go's processors even while it waits, so the other
-	// goroutines need one more. See underlay.LoopOptions.
-	need := len(p.workers) + 1
-	if runtime.GOMAXPROCS(0) < need {
-		runtime.GOMAXPROCS(need)
-	}
+	// goroutines need one more. See underlay.LoopOptions. Setting the number also keeps
+	// Go from lowering it when the process's CPU limit falls.
+	runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), len(p.workers)+1))
 	for _, w := range p.workers {
 		p.running.Go(w.run)
 	}
