@@ -20,8 +20,8 @@ func encryptedScenarios() []scenario {
 		encrypted(oneStream(), append(keyedSpeed(0.55), timesWireguard(2.5)...)),
 		encrypted(manyToOne(), keyedSpeed(0.4)),
 		encrypted(allToAll(), keyedSpeed(0.4)),
-		encrypted(forwarded(), timesWireguard(2)),
-		encrypted(throughput("tcp-9000", "One TCP stream, link MTU 9000", nil, lab.Link{MTU: 9000}), []target{{versus: wireguard}}),
+		encrypted(forwarded(), append(timesWireguard(2), fasterThanNebula)),
+		encrypted(throughput("tcp-9000", "One TCP stream, link MTU 9000", nil, lab.Link{MTU: 9000}), []target{{versus: wireguard}, fasterThanNebula}),
 		encrypted(roundTrip(), []target{{atMost: 1.25, versus: relay}, {atMost: 1, versus: nebula}, {atMost: 0.5, versus: wireguard}}),
 		encrypted(allocations(), []target{{atMost: 1}}),
 		encrypted(allPairs("cluster-100", 100, listed, 20*time.Second), []target{{atMost: 20}}),
@@ -30,8 +30,10 @@ func encryptedScenarios() []scenario {
 	}
 }
 
+var fasterThanNebula = target{atLeast: 1.3, versus: nebula}
+
 func keyedSpeed(ofRelay float64) []target {
-	return []target{{atLeast: ofRelay, versus: relay}, {atLeast: 1.3, versus: nebula}}
+	return []target{{atLeast: ofRelay, versus: relay}, fasterThanNebula}
 }
 
 // encrypted returns a scenario that reports the first row of s for an ipoibd with

@@ -12,7 +12,7 @@ func forwarded() scenario {
 	const name = "tcp-forwarded"
 	return scenario{
 		name:       name,
-		contenders: []string{ipoibd, wireguard, vxlan, bare}, // The others are not set up for subnets.
+		contenders: []string{ipoibd, wireguard, nebula, vxlan, bare}, // The relay takes no GSO packets.
 		rows: []row{
 			{name: name, title: "One TCP stream between containers at MTU 1500", unit: "Gbit/s",
 				targets: append(timesWireguard(3.5), target{versus: vxlan}, target{versus: ipoibd, onRow: "tcp-1500"})},

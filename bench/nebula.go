@@ -15,20 +15,24 @@ import (
 const (
 	nebulaPort = 4242
 
+	// containerRange has the addresses of the containers behind all hosts.
+	containerRange = "203.0.113.0/24"
+
 	// nebulaOverhead is the length of the IPv4, UDP and nebula headers and the GCM tag.
 	nebulaOverhead = 20 + 8 + 16 + 16
 )
 
 // nebulaConfig turns on the offloads of recent versions. Older ones ignore those keys.
+// The TUN's queue is as long as ipoibd's.
 const nebulaConfig = `
 pki: {ca: ca.crt, cert: %[1]s.crt, key: %[1]s.key}
 static_host_map: {%[2]s}
 listen: {host: 0.0.0.0, port: %[3]d, udp_offloads: true, read_buffer: 16777216, write_buffer: 16777216}
-tun: {dev: nebula0, mtu: %[4]d, use_offloads: true}
+tun: {dev: nebula0, mtu: %[4]d, use_offloads: true, tx_queue: 2048, unsafe_routes: [%[5]s]}
 cipher: aes
 firewall:
-  inbound: [{port: any, proto: any, host: any}]
-  outbound: [{port: any, proto: any, host: any}]
+  inbound: [{port: any, proto: any, host: any, local_cidr: 0.0.0.0/0}]
+  outbound: [{port: any, proto: any, host: any, local_cidr: 0.0.0.0/0}]
 `
 
 // A nebulaDir is the absolute path of the directory that holds nebula and
@@ -59,13 +63,17 @@ func (d nebulaDir) join(t *trial, n *network, h *lab.Host, peers []*lab.Host) {
 	if len(n.processes) == 0 {
 		nebulaCert("ca", "-name", "bench")
 	}
-	nebulaCert("sign", "-name", h.Name, "-ip", h.Overlay4.String()+"/24")
+	nebulaCert("sign", "-name", h.Name, "-ip", h.Overlay4.String()+"/24", "-subnets", containerRange)
 
 	var hostMap []string
 	for _, peer := range peers {
 		hostMap = append(hostMap, fmt.Sprintf(`"%s": ["%s:%d"]`, peer.Overlay4, peer.IPv4, nebulaPort))
 	}
-	config := fmt.Appendf(nil, nebulaConfig, h.Name, strings.Join(hostMap, ", "), nebulaPort, t.linkMTU(h)-nebulaOverhead)
+	route := ""
+	if len(peers) == 1 {
+		route = fmt.Sprintf("{route: %s, via: %s}", containerRange, peers[0].Overlay4)
+	}
+	config := fmt.Appendf(nil, nebulaConfig, h.Name, strings.Join(hostMap, ", "), nebulaPort, t.linkMTU(h)-nebulaOverhead, route)
 	path := filepath.Join(t.tempDir(), h.Name+".yaml")
 	t.check(os.WriteFile(path, config, 0o600))
 
