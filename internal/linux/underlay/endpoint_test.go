@@ -18,8 +18,9 @@ import (
 
 func TestTrainsArriveWithTheirPath(t *testing.T) {
 	eachFamily(t, func(t *testing.T, ip func(*lab.Host) netip.Addr) {
-		for _, link := range []lab.Link{{}, {NoOffloads: true}} {
-			a, b := lab.Pair(t, link)
+		wholePair := func(t *testing.T) (a, b *lab.Host) { return lab.Pair(t, lab.Link{}) }
+		for name, pair := range map[string]func(*testing.T) (a, b *lab.Host){"whole": wholePair, "segmented": segmentingPair} {
+			a, b := pair(t)
 			from := open(t, a, ip(a), Options{SourcePorts: 2})
 			to := open(t, b, ip(b), Options{})
 			data, other := pathTo(from, ip(b)), pathTo(from, ip(b))
@@ -39,7 +40,7 @@ func TestTrainsArriveWithTheirPath(t *testing.T) {
 					want = other
 				}
 				if got.path != want || want.SrcPort < firstSourcePort {
-					t.Fatalf("%+v: PSN %d came by %+v, want %+v", link, got.psn, got.path, want)
+					t.Fatalf("%s: PSN %d came by %+v, want %+v", name, got.psn, got.path, want)
 				}
 			}
 		}
@@ -48,7 +49,7 @@ func TestTrainsArriveWithTheirPath(t *testing.T) {
 
 // The ICRC is computed for these IDs. Our own receiver accepts any, so a capture must check them.
 func TestIPv4IDIsThePlaceInTheTrain(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
+	a, b := segmentingPair(t)
 	from, to := open(t, a, a.IPv4, Options{}), open(t, b, b.IPv4, Options{})
 	capture := b.Capture("eth0")
 	batch := newBatch()
@@ -181,7 +182,7 @@ func wantPriority(t *testing.T, priority int) {
 
 func TestASmallBufferIsReportedAndItsDropsCounted(t *testing.T) {
 	const buffer = 208 << 10
-	a, b := lab.Pair(t, lab.Link{NoOffloads: true})
+	a, b := segmentingPair(t)
 	from := open(t, a, a.IPv4, Options{})
 	to := open(t, b, b.IPv4, Options{Buffer: buffer})
 	if to.Buffer() != buffer {

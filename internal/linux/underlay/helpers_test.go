@@ -27,6 +27,15 @@ func eachFamily(t *testing.T, test func(t *testing.T, ip func(*lab.Host) netip.A
 	t.Run("IPv6", func(t *testing.T) { test(t, func(h *lab.Host) netip.Addr { return h.IPv6 }) })
 }
 
+// segmentingPair returns two hosts, the first of which cuts each train into packets before it
+// crosses the cable. Checksum offload stays on, since kernels before 6.11 refuse trains without it.
+func segmentingPair(t *testing.T) (a, b *lab.Host) {
+	t.Helper()
+	a, b = lab.Pair(t, lab.Link{})
+	a.Run("ethtool", "-K", "eth0", "tx-udp-segmentation", "off")
+	return a, b
+}
+
 func tryOpen(h *lab.Host, ip netip.Addr, o Options) (e *Endpoint, err error) {
 	o.Port = roce.Port
 	err = h.Do(func() error {
