@@ -46,6 +46,8 @@ func TestGSOIsDisabledOnlyOnThePathThatDropsTrains(t *testing.T) {
 	t.Parallel()
 	hosts := lab.NewSwitch(t, lab.Link{NoOffloads: true}).AddHosts(3)
 	a, b, c := hosts[0], hosts[1], hosts[2]
+	// Kernels before 6.11 send no trains through a device without checksum offload.
+	a.Run("ethtool", "-K", "eth0", "tx", "on")
 	const laterInTrain = lab.RoCE + " ip id != 0"
 	onBadPath := b.Drop(laterInTrain)
 	onGoodPath := c.Filter(laterInTrain, "accept")
