@@ -3,6 +3,7 @@ package sim
 import (
 	"net/netip"
 	"slices"
+	"time"
 
 	"ipoibd/internal/wire/mad"
 	"ipoibd/internal/wire/offload"
@@ -61,13 +62,39 @@ func newDaemon(h *host) *daemon {
 		}
 	}
 	device.SetGIDs(s.now, []ipoib.GIDEntry{gid})
-	device.SetInterface(s.now, 0, ipoib.Interface{Up: true, MTU: h.mtu, Addresses: []netip.Prefix{netip.PrefixFrom(h.overlay, 16)}})
+	d.configureAddress()
 	for i := range h.workers {
 		w := device.Worker(i)
 		w.SetRouter(0, router{h})
 		d.workers = append(d.workers, w)
 	}
 	return d
+}
+
+// configureAddress puts the overlay address on the interface. If the host detects
+// conflicts, that waits until the device has probed for another holder.
+func (d *daemon) configureAddress() {
+	h := d.host
+	s := h.sim
+	overlay := []netip.Prefix{netip.PrefixFrom(h.overlay, 16)}
+	if !h.detectsConflicts {
+		d.device.SetInterface(s.now, 0, ipoib.Interface{Up: true, MTU: h.mtu, Addresses: overlay})
+		return
+	}
+	state := ipoib.Interface{Up: true, MTU: h.mtu, Configured: overlay}
+	d.device.SetInterface(s.now, 0, state)
+	var poll func()
+	poll = func() {
+		if d.device.Probing() {
+			s.after(5*time.Millisecond, poll)
+			return
+		}
+		linkLocal, _ := d.device.LinkLocal(0)
+		state.Addresses = []netip.Prefix{overlay[0], linkLocal}
+		d.device.SetInterface(s.now, 0, state)
+		h.wake(s.now)
+	}
+	poll()
 }
 
 // receive gives a train to the worker that its first QPN names. Sometimes it picks

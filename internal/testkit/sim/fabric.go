@@ -67,6 +67,9 @@ func (f *fabric) send(from *host, t roce.Train) {
 		s.stats.addPacket(s.now, packet)
 		text := s.observe(from, &t.Path, packet)
 		s.tracker.transmitted(from, to, text)
+		if s.sent != nil {
+			s.sent[packetKindOf(text)]++
+		}
 		if s.trace != nil {
 			s.logf("%v > %v  %s", from, t.Path.Dst.Addr(), describe(text))
 		}

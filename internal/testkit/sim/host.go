@@ -29,8 +29,11 @@ type settings struct {
 	window         int
 	datagram       bool
 	routesPerFlow  bool // as with multipath routes, or rules that match ports
-	encryption     encryption
-	keyFile        int // its index in cryptoState.keyFiles
+	// detectsConflicts makes an ipoibd start as the real daemon does. It probes for its
+	// address before it uses it, and then adds an IPv6 link-local address.
+	detectsConflicts bool
+	encryption       encryption
+	keyFile          int // its index in cryptoState.keyFiles
 	identity
 	// Broadcasts go to group if it is set, and otherwise to each of peers.
 	group netip.Addr

@@ -35,7 +35,12 @@ func newIdleCluster(hosts int, kind clusterKind) *cluster {
 	return c
 }
 
-func peersOf(h *host) []ipoib.PeerStatus { return h.stack.(*daemon).status().Interfaces[0].Peers }
+func peersOf(h *host) []ipoib.PeerStatus {
+	if h.machine != nil {
+		return h.machine.status().Interfaces[0].Peers
+	}
+	return h.stack.(*daemon).status().Interfaces[0].Peers
+}
 
 func peerOf(h, peer *host) ipoib.PeerStatus {
 	for _, p := range peersOf(h) {

@@ -35,6 +35,7 @@ type sim struct {
 
 	trace io.Writer
 	stats Stats
+	sent  map[packetKind]int // if not nil, it counts the packets on the wire
 	err   error
 }
 
