@@ -4,12 +4,16 @@ import (
 	"time"
 
 	"ipoibd/internal/sched/limit"
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/wire/mad"
 	"ipoibd/roce"
 )
 
 // Config describes the local end of a link.
 type Config struct {
+	// Overload learns how long handshakes take, and delays resends. It may be shared with the
+	// link's other protocols. If it is nil, the engine has one of its own.
+	Overload *overload.Detector
 	// QPN is the link's UD QPN, which its service IDs contain.
 	QPN  roce.QPN
 	PKey roce.PKey

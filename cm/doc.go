@@ -19,5 +19,5 @@
 // (the active side of the handshake) or the listener (the passive side). Both
 // change connections through the state machine in machine.go.
 //
-// Of this module the package imports only roce, mad, fifo and limit.
+// Of this module the package imports only roce, mad, fifo, limit and overload.
 package cm

@@ -3,6 +3,7 @@ package cm
 import (
 	"slices"
 
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/wire/mad"
 	"ipoibd/roce"
 )
@@ -20,6 +21,9 @@ type Engine struct {
 // New returns an engine that listens and knows no peer.
 func New(config Config) *Engine {
 	config.Slots = min(max(config.Slots, 1), mad.MaxSlots)
+	if config.Overload == nil {
+		config.Overload = new(overload.Detector)
+	}
 	m := newMachine(&config)
 	return &Engine{
 		config:   &config,

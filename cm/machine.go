@@ -47,12 +47,11 @@ const (
 // counts that belong to it. The dialer and the listener decide whether to start
 // a connection.
 type machine struct {
-	config      *Config
-	rng         rng
-	out         outbox
-	qpns        qpnTable
-	resendTimer resendTimer
-	slots       [mad.MaxSlots]slotLoad
+	config *Config
+	rng    rng
+	out    outbox
+	qpns   qpnTable
+	slots  [mad.MaxSlots]slotLoad
 }
 
 // slotLoad counts the connections and time-waits of one slot number, over all peers.
@@ -107,8 +106,13 @@ func (m *machine) sendRequest(now roce.Time, c *conn, s state, request mad.Messa
 	c.pending = request
 	c.retries = c.maxRetries
 	c.receivedMRA = false
-	c.deadline = now.Add(m.resendTimer.timeout(now, c.timeout.Duration()))
+	c.deadline = m.resendAt(now, c)
 	m.out.send(c.peer, request)
+}
+
+// resendAt returns when a request that is sent now counts as unanswered.
+func (m *machine) resendAt(now roce.Time, c *conn) roce.Time {
+	return now.Add(max(c.timeout.Duration(), m.config.Overload.WaitFor(now, c.peer.id.Remote)))
 }
 
 // advance fires the timers of a peer's connections.
@@ -124,7 +128,7 @@ func (m *machine) timeout(now roce.Time, c *conn) {
 	switch {
 	case c.retries > 0:
 		c.retries--
-		c.deadline = now.Add(m.resendTimer.timeout(now, c.timeout.Duration()))
+		c.deadline = m.resendAt(now, c)
 		m.out.counters.Resent++
 		m.out.send(c.peer, c.pending)
 	case c.state == reqSent:
@@ -139,7 +143,7 @@ func (m *machine) timeout(now roce.Time, c *conn) {
 
 func (m *machine) establish(now roce.Time, c *conn) {
 	p := c.peer
-	m.resendTimer.answered(now, c.started)
+	m.config.Overload.Answered(now, p.id.Remote, now.Sub(c.started))
 	m.enter(c, established)
 	m.closeSuperseded(now, c)
 	p.setQPN(c.PeerQPN)

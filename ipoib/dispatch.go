@@ -77,6 +77,7 @@ func (l *link) handleHostEvent(now roce.Time, e *host.Event) {
 		l.drainNeighbors(now)
 		l.plane.RemoveHost(l.index, e.Host)
 	case host.RemoteRemoved:
+		l.overload.Forget(e.Key.Remote)
 		l.plane.RemovePeer(l.index, e.Key.Remote)
 	case host.PathUp:
 		l.neighbors.ExtendProbing(now)

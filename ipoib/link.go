@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"ipoibd/cm"
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/wire/frame"
 	"ipoibd/ipoib/internal/drop"
 	"ipoibd/ipoib/internal/forward"
@@ -26,6 +27,7 @@ type link struct {
 
 	hosts     *host.Table
 	neighbors *neigh.Resolver
+	overload  *overload.Detector // shared by hosts and neighbors
 	sender    controlSender
 	plane     *forward.Plane
 	events    reporter
@@ -46,15 +48,18 @@ type link struct {
 
 func newLink(device Config, index int, instance uint32, seed uint64, plane *forward.Plane, events *eventQueue) *link {
 	c := device.Links[index]
+	load := new(overload.Detector)
 	l := &link{
 		index:      index,
-		neighbors:  neigh.New(instance),
+		neighbors:  neigh.New(instance, load),
+		overload:   load,
 		plane:      plane,
 		events:     reporter{queue: events, link: c.Name},
 		mtu:        MaxMTU,
 		broadcasts: forward.NewBroadcastAddrs(nil),
 	}
 	l.hosts = host.NewTable(cm.Config{
+		Overload:   load,
 		QPN:        c.UDQPN(),
 		PKey:       c.PKey,
 		ReceiveMTU: l.mtu + frame.HeaderLen,

@@ -6,6 +6,7 @@ import (
 
 	"ipoibd/cm"
 	"ipoibd/internal/sched/fifo"
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/wire/frame"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/ipoib/internal/path"
@@ -28,10 +29,11 @@ const (
 // host's identity, its paths are split off again. Neither happens to a named member: see
 // members.go.
 type directory struct {
-	engine *cm.Engine
-	out    *tableOutput
-	lastID ID
-	census path.Census
+	engine   *cm.Engine
+	out      *tableOutput
+	lastID   ID
+	census   path.Census
+	overload *overload.Detector
 
 	list       []*host // in the order of creation; it may still hold some that have been removed
 	byID       map[ID]*host
@@ -43,10 +45,11 @@ type directory struct {
 	changed fifo.Queue[*host]
 }
 
-func newDirectory(engine *cm.Engine, out *tableOutput) directory {
+func newDirectory(engine *cm.Engine, load *overload.Detector, out *tableOutput) directory {
 	return directory{
 		engine:     engine,
 		out:        out,
+		overload:   load,
 		byID:       map[ID]*host{},
 		byKey:      map[roce.GIDPair]*host{},
 		byRemote:   map[roce.GID]*host{},
@@ -76,7 +79,7 @@ func (d *directory) edit(key roce.GIDPair) (*host, *path.Path) {
 // editOrAdd is edit, but first adds an unknown path if the view allows it and there is room.
 func (d *directory) editOrAdd(now roce.Time, view *gid.View, key roce.GIDPair) (*host, *path.Path) {
 	if d.byKey[key] == nil && view.Carries(key) && (!d.full() || view.Listed(key.Remote)) {
-		d.addPath(d.hostFor(view, key.Remote), path.New(now, view.Entry(key.Index), key.Remote, &d.census))
+		d.addPath(d.hostFor(view, key.Remote), path.New(now, view.Entry(key.Index), key.Remote, &d.census, d.overload))
 	}
 	return d.edit(key)
 }

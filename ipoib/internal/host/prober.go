@@ -25,10 +25,12 @@ func (r prober) send(view *gid.View, p *path.Path, probe path.Probe) {
 	switch {
 	case probe.Kind == path.TrainProbe:
 		r.sendInTrain(p, probe.Size)
-	case probe.Kind == path.KeepaliveRetry:
+	case probe.Kind == path.KeepaliveRetry, probe.Kind == path.OverloadRetry && !r.identity.isIpoibd():
 		r.sendEveryForm(view, p)
 	case fromDatagramPort && r.identity.isIpoibd() && p.State() == path.Live:
 		r.out.emit(p, Event{Kind: SendProbe, To: r.identity.target(p, gid.Datagram), PathMTU: probe.Size})
+	case probe.Kind == path.Keepalive:
+		r.sendPadded(view, p, 0) // only an ipoibd's reply states the length
 	default:
 		r.sendPadded(view, p, probe.Size)
 	}

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"ipoibd/cm"
+	"ipoibd/internal/sched/overload"
 	"ipoibd/ipoib/internal/path"
 	"ipoibd/roce"
 )
@@ -18,7 +19,7 @@ func hostWith(specs ...pathSpec) *host {
 	h := newHost(1, cm.New(cm.Config{}), new(tableOutput))
 	h.identity.stack = stack{instance: 1, qpn: testQPN}
 	for i, spec := range specs {
-		p := path.New(1, newEntry(i, spec.device, spec.local), roce.GIDOf(netip.MustParseAddr(spec.remote)), new(path.Census))
+		p := path.New(1, newEntry(i, spec.device, spec.local), roce.GIDOf(netip.MustParseAddr(spec.remote)), new(path.Census), new(overload.Detector))
 		p.Hear(1)
 		h.paths.add(p)
 	}

@@ -34,10 +34,11 @@ type Table struct {
 	stallProbes, portChecks limit.Bucket
 }
 
-// NewTable returns a table with no hosts, whose interface is down.
+// NewTable returns a table with no hosts, whose interface is down. The configuration must
+// have an overload detector, which the paths share with the engine.
 func NewTable(config cm.Config) *Table {
 	t := &Table{config: config, engine: cm.New(config), view: gid.NewView(nil, nil, gid.Rules{}), conns: map[roce.QPN]*Conn{}}
-	t.hosts = newDirectory(t.engine, &t.out)
+	t.hosts = newDirectory(t.engine, config.Overload, &t.out)
 	return t
 }
 

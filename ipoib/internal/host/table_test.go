@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"ipoibd/cm"
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/wire/frame"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/ipoib/internal/membership"
@@ -37,7 +38,7 @@ type fixture struct {
 }
 
 func engineConfig(instance uint32) cm.Config {
-	return cm.Config{QPN: testQPN, PKey: roce.DefaultPKey, ReceiveMTU: 2048, Slots: 1, Workers: 1, Instance: instance, Seed: uint64(instance)}
+	return cm.Config{Overload: new(overload.Detector), QPN: testQPN, PKey: roce.DefaultPKey, ReceiveMTU: 2048, Slots: 1, Workers: 1, Instance: instance, Seed: uint64(instance)}
 }
 
 func newFixture(t *testing.T) *fixture {

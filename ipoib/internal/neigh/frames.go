@@ -52,7 +52,7 @@ func (r *Resolver) Request(self frame.LinkAddr, ip netip.Addr, unicast bool) []b
 func (r *Resolver) ndSource(target netip.Addr) netip.Addr {
 	source := r.SourceFor(target)
 	if source.IsUnspecified() {
-		return r.linkLocal
+		return r.own.linkLocal
 	}
 	return source
 }

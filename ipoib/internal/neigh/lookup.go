@@ -74,7 +74,7 @@ func (t *table) continueLookup(now roce.Time, e *entry) {
 		t.verifyHolder(now, e)
 	case e.lookup.tries < len(requestWaits):
 		t.sendRequest(now, e)
-		t.timers.Set(&e.timer, now.Add(requestWaits[e.lookup.tries]))
+		t.timers.Set(&e.timer, now.Add(max(requestWaits[e.lookup.tries], t.overload.Wait(now))))
 		e.lookup.tries++
 	case e.lookup.broadcast || e.host != 0:
 		t.remove(e, Unreachable)
@@ -92,7 +92,7 @@ func (t *table) sendRequest(now roce.Time, e *entry) {
 	broadcast := false
 	if l.tries >= l.unicasts {
 		rate := limit.Rate{PerSecond: requestsPerSecond, Burst: l.priority * requestBurst}
-		broadcast = t.broadcastBudget.Take(now, rate, max(t.broadcastCopies, 1))
+		broadcast = t.broadcastBudget.Take(now, rate, t.broadcastCost(now))
 	}
 	if broadcast {
 		l.broadcast = true
@@ -103,4 +103,11 @@ func (t *table) sendRequest(now roce.Time, e *entry) {
 	if e.rival != 0 {
 		t.events.Push(Event{Kind: SendRequest, IP: e.ip, Host: e.rival})
 	}
+}
+
+// broadcastCost returns how many tokens a broadcast request takes. On an overloaded link
+// that is enough to allow only one for each wait, because every host has to read it.
+func (t *table) broadcastCost(now roce.Time) int {
+	tokensPerWait := int(t.overload.Wait(now).Seconds() * requestsPerSecond)
+	return max(t.broadcastCopies, tokensPerWait, 1)
 }

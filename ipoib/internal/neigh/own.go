@@ -123,6 +123,8 @@ type ownAddresses struct {
 	events   *eventQueue
 	instance uint32
 
+	linkLocal netip.Addr
+
 	prefixes []netip.Prefix // those on the interface
 	listed   []netip.Addr   // see listed.go
 	list     []*ownAddress

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/wire/frame"
 	"ipoibd/roce"
 )
@@ -15,12 +16,11 @@ const maxTimersPerAdvance = 256
 
 // Resolver is the address resolution of one link. It is not safe for concurrent use.
 type Resolver struct {
-	own       ownAddresses
-	table     table
-	linkLocal netip.Addr
-	router    bool
-	events    eventQueue
-	refused   uint64
+	own     ownAddresses
+	table   table
+	router  bool
+	events  eventQueue
+	refused uint64
 }
 
 // Sender describes the host that a frame came from.
@@ -33,11 +33,11 @@ type Sender struct {
 }
 
 // New returns a resolver with no addresses and no neighbours. The instance is the
-// number in this host's hellos.
-func New(instance uint32) *Resolver {
+// number in this host's hellos. Requests are repeated less often while load finds the link slow.
+func New(instance uint32, load *overload.Detector) *Resolver {
 	r := new(Resolver)
 	r.own = ownAddresses{events: &r.events, instance: instance}
-	r.table = table{events: &r.events, byIP: map[netip.Addr]*entry{}, byHost: map[HostID][]*entry{}}
+	r.table = table{events: &r.events, overload: load, byIP: map[netip.Addr]*entry{}, byHost: map[HostID][]*entry{}}
 	return r
 }
 
@@ -51,8 +51,9 @@ func (r *Resolver) SetAddresses(now roce.Time, assigned, configured []netip.Pref
 // SetRouter says whether advertisements of this host's addresses have the Router flag.
 func (r *Resolver) SetRouter(router bool) { r.router = router }
 
-// SetLinkLocal gives the source for IPv6 requests while the interface has no IPv6 address.
-func (r *Resolver) SetLinkLocal(ip netip.Addr) { r.linkLocal = ip }
+// SetLinkLocal gives the derived link-local address. It is the source of IPv6 requests while
+// the interface has no IPv6 address.
+func (r *Resolver) SetLinkLocal(ip netip.Addr) { r.own.linkLocal = ip }
 
 // SetBroadcastCopies says how many packets one broadcast request takes.
 func (r *Resolver) SetBroadcastCopies(copies int) { r.table.broadcastCopies = copies }

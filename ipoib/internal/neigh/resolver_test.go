@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/wire/frame"
 	"ipoibd/roce"
 )
@@ -25,7 +26,7 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T) *fixture {
-	f := &fixture{Resolver: New(ourInstance), t: t, now: 1}
+	f := &fixture{Resolver: New(ourInstance, new(overload.Detector)), t: t, now: 1}
 	f.SetAddresses(f.now, []netip.Prefix{netip.PrefixFrom(ours, 8)}, nil)
 	f.run(time.Minute)
 	return f

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ipoibd/internal/sched/limit"
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/sched/timer"
 	"ipoibd/roce"
 )
@@ -76,6 +77,7 @@ type table struct {
 	unknown list.List // the entries with no host, oldest first
 	timers  timer.Heap[*entry]
 
+	overload        *overload.Detector
 	broadcastBudget limit.Bucket
 	broadcastCopies int
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"ipoibd/internal/sched/fifo"
+	"ipoibd/internal/sched/overload"
 	"ipoibd/roce"
 )
 
@@ -44,11 +45,17 @@ type Event struct {
 type output struct {
 	events fifo.Queue[Event]
 	rtt    time.Duration
+
+	overload *overload.Detector
+	peer     roce.GID
 }
+
+// overloadWait returns the least time to wait for a reply. It is 0 unless the peer or the whole link is slow.
+func (o *output) overloadWait(now roce.Time) time.Duration { return o.overload.WaitFor(now, o.peer) }
 
 func (o *output) send(probe Probe) { o.events.Push(Event{Kind: SendProbe, Probe: probe}) }
 
 // replyDeadline returns when a probe that is sent now counts as unanswered.
 func (o *output) replyDeadline(now roce.Time, timeout time.Duration) roce.Time {
-	return now.Add(timeout + 2*o.rtt)
+	return now.Add(max(timeout+2*o.rtt, o.overloadWait(now)))
 }

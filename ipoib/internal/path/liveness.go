@@ -16,6 +16,7 @@ import (
 //
 // In a large cluster an idle path waits longer than 5 s for its first probe. It then fades
 // 2.5 s after that probe, and is down no sooner than 7 s after it. See [Census].
+// A peer that is slow to answer is probed less often than every second, but has no more time.
 //
 // The status shows a fading path as up. But its peer has probably gone, and the kernel
 // will soon queue whatever is sent there, so its packets already use the silent socket.
@@ -84,11 +85,11 @@ func (l *liveness) stateAt(now roce.Time) State {
 // unanswered reports whether nothing has been heard since the last probe.
 func (l *liveness) unanswered() bool { return l.probed > l.heard }
 
-func (l *liveness) nextProbe() roce.Time {
+func (l *liveness) nextProbe(retryWait time.Duration) roce.Time {
 	last := max(l.heard, l.probed)
 	switch {
 	case l.state == Live && l.unanswered():
-		return last.Add(retryInterval)
+		return last.Add(retryWait)
 	case l.state == Fading:
 		return last.Add(KeepaliveInterval)
 	default:
@@ -96,8 +97,8 @@ func (l *liveness) nextProbe() roce.Time {
 	}
 }
 
-func (l *liveness) deadline() roce.Time {
-	next := l.nextProbe()
+func (l *liveness) deadline(retryWait time.Duration) roce.Time {
+	next := l.nextProbe(retryWait)
 	switch l.state {
 	case Live:
 		next = min(next, l.fadesAt())

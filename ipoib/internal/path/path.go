@@ -3,6 +3,7 @@ package path
 import (
 	"time"
 
+	"ipoibd/internal/sched/overload"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/roce"
 )
@@ -17,6 +18,11 @@ type Path struct {
 	jitter     uint8
 	inUseUntil roce.Time
 
+	// keepaliveSent is when the latest probe of timedProbeSize was sent, or 0 once it is answered.
+	keepaliveSent roce.Time
+	// retryWait is how long the latest keepalive waits for its reply.
+	retryWait time.Duration
+
 	liveness     liveness
 	reachability reachability
 	mtu          mtuSearch
@@ -26,13 +32,15 @@ type Path struct {
 }
 
 // New returns a path that is down. It assumes that the caller sends the first probe,
-// and keeps the census up to date.
-func New(now roce.Time, local *gid.Entry, remote roce.GID, census *Census) *Path {
+// and keeps the census up to date. All paths of a link share census and load.
+func New(now roce.Time, local *gid.Entry, remote roce.GID, census *Census, load *overload.Detector) *Path {
 	p := &Path{
-		key:      roce.GIDPair{Index: local.Index, Local: local.GID(), Remote: remote},
-		local:    local,
-		census:   census,
-		liveness: liveness{probed: now, heard: now, interval: KeepaliveInterval},
+		key:       roce.GIDPair{Index: local.Index, Local: local.GID(), Remote: remote},
+		local:     local,
+		census:    census,
+		retryWait: retryInterval,
+		out:       output{overload: load, peer: remote},
+		liveness:  liveness{probed: now, heard: now, interval: KeepaliveInterval},
 	}
 	p.jitter = jitterOf(p.key)
 	p.mtu.out = &p.out
@@ -83,9 +91,13 @@ func (p *Path) UpUntil() roce.Time {
 
 func (p *Path) setState(state State) {
 	was := p.liveness.state
-	if state != was {
-		p.liveness.state = state
-		p.out.events.Push(Event{Kind: StateChanged, Was: was})
+	if state == was {
+		return
+	}
+	p.liveness.state = state
+	p.out.events.Push(Event{Kind: StateChanged, Was: was})
+	if was == Live {
+		p.out.overload.Forget(p.key.Remote) // the peer is not just slow, and its return must be noticed soon
 	}
 }
 
@@ -99,7 +111,7 @@ func (p *Path) ConfirmReachable(now roce.Time) {
 }
 
 // ProbeSoon has the peer probed even if it has answered recently, at most once a second.
-func (p *Path) ProbeSoon(now roce.Time) { p.reachability.probeSoon(now) }
+func (p *Path) ProbeSoon(now roce.Time) { p.reachability.probeSoon(now, p.retryWait) }
 
 // ReachableUntil returns when the latest evidence that both directions work expires.
 func (p *Path) ReachableUntil() roce.Time { return p.reachability.expires }
@@ -127,11 +139,13 @@ func (p *Path) Advance(now roce.Time) {
 
 // advanceKeepalive sends one probe for both liveness and reachability, if either needs one.
 func (p *Path) advanceKeepalive(now roce.Time) {
-	silent := now >= p.liveness.nextProbe()
+	silent := now >= p.liveness.nextProbe(p.retryWait)
 	if !silent && now < p.reachabilityDeadline() {
 		return
 	}
 	retry := p.State() == Live && p.reachability.unanswered()
+	overloadWait := p.out.overloadWait(now)
+	p.retryWait = max(retryInterval, overloadWait)
 	p.reachability.probed = now
 	if silent {
 		retry = retry || p.State() != Down && p.liveness.unanswered()
@@ -148,23 +162,29 @@ func (p *Path) advanceKeepalive(now roce.Time) {
 		p.ports.rotations[gid.Control]++
 		p.ports.rotateDatagrams()
 	}
-	if retry {
+	switch {
+	case retry && p.State() == Live && overloadWait > 0:
+		p.out.send(Probe{Kind: OverloadRetry})
+	case retry:
 		p.out.send(Probe{Kind: KeepaliveRetry})
-	} else {
+	case p.State() == Live:
+		p.keepaliveSent = now
+		p.out.send(Probe{Kind: Keepalive, Size: timedProbeSize})
+	default:
 		p.out.send(Probe{Kind: Keepalive})
 	}
 }
 
 // Deadline returns when Advance is next due.
 func (p *Path) Deadline() roce.Time {
-	return min(p.liveness.deadline(), p.reachabilityDeadline(), p.mtuDeadline(), p.ports.deadline(), p.trains.deadline())
+	return min(p.liveness.deadline(p.retryWait), p.reachabilityDeadline(), p.mtuDeadline(), p.ports.deadline(), p.trains.deadline())
 }
 
 func (p *Path) reachabilityDeadline() roce.Time {
 	if p.State() != Live {
 		return roce.Never // liveness probes such a path anyway
 	}
-	return p.reachability.nextProbe()
+	return p.reachability.nextProbe(p.retryWait)
 }
 
 // NextEvent returns the oldest event that has not been returned yet.

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"ipoibd/internal/sched/overload"
 	"ipoibd/internal/wire/frame"
 	"ipoibd/ipoib/internal/gid"
 	"ipoibd/roce"
@@ -27,7 +28,7 @@ func newFixture() *fixture {
 		e.Spares[use] = []uint16{10*use + 1, 10*use + 2, 10*use + 3}
 	}
 	f := &fixture{now: 1, passes: func(Probe) bool { return true }}
-	f.Path = New(f.now, e, roce.GIDOf(netip.MustParseAddr("192.0.2.2")), new(Census))
+	f.Path = New(f.now, e, roce.GIDOf(netip.MustParseAddr("192.0.2.2")), new(Census), new(overload.Detector))
 	f.Hear(f.now)
 	f.run(time.Second)
 	return f
@@ -153,7 +154,7 @@ func TestNoUnpaddedHelloHasTheSizeOfAProbe(t *testing.T) {
 			b, _ = frame.AppendList(b, netip.IPv6Loopback())
 		}
 		for fits := true; fits; b, fits = frame.AppendList(b, netip.IPv4Unspecified()) {
-			if n := len(b); n == singleProbeSize || n == portProbeSize || n == trainProbeSize {
+			if n := len(b); n == timedProbeSize || n == singleProbeSize || n == portProbeSize || n == trainProbeSize {
 				t.Errorf("a hello with %d IPv6 addresses can have %d bytes", ipv6, n)
 			}
 		}

@@ -100,7 +100,7 @@ func (s *sourcePorts) record(now roce.Time, message []byte) (resend bool) {
 	for i, earlier := range s.recent {
 		if earlier.checksum == sent.checksum {
 			s.recent[i] = sent
-			return now != earlier.at && now.Sub(earlier.at) <= resendWindow
+			return now != earlier.at && now.Sub(earlier.at) <= resendWindow+s.out.overloadWait(now)
 		}
 		if earlier.at < s.recent[oldest].at {
 			oldest = i

@@ -23,6 +23,8 @@ const (
 	// KeepaliveRetry follows an unanswered Keepalive. It is sent in every form that
 	// the peer might answer.
 	KeepaliveRetry
+	// OverloadRetry is a KeepaliveRetry for a peer whose reply is probably just late. One form is enough.
+	OverloadRetry
 	// PortProbe tests the source port of IP datagrams, and is sent from there.
 	PortProbe
 	// TrainProbe is sent as the second packet of a train.
@@ -39,6 +41,9 @@ const (
 // lengths, because it is 76 bytes, plus 5 for each IPv4 address and 17 for each IPv6 address that
 // it lists.
 const (
+	// A live path's Keepalive has this length, but its retries do not. Its reply therefore gives
+	// the round trip, and a loss is not mistaken for a slow peer (Karn's rule).
+	timedProbeSize  = 88
 	singleProbeSize = 100
 	portProbeSize   = 112
 	trainProbeSize  = 124
@@ -56,6 +61,8 @@ const replyTimeout = 120 * time.Millisecond
 func (p *Path) ReceiveReply(now roce.Time, size int) {
 	p.ConfirmReachable(now)
 	switch size {
+	case timedProbeSize:
+		p.measureRoundTrip(now)
 	case portProbeSize:
 		p.ports.stopCheck()
 	case trainProbeSize:
@@ -72,4 +79,11 @@ func (p *Path) ReceiveReply(now roce.Time, size int) {
 	before := p.MTU()
 	cause := p.mtu.answered(now, size)
 	p.reportMTUChange(before, cause)
+}
+
+func (p *Path) measureRoundTrip(now roce.Time) {
+	if p.keepaliveSent != 0 {
+		p.out.overload.Measured(now, p.key.Remote, now.Sub(p.keepaliveSent))
+		p.keepaliveSent = 0
+	}
 }

@@ -39,20 +39,20 @@ func (r *reachability) probeBy(at roce.Time) {
 // a recent confirmation.
 func (r *reachability) resume(now roce.Time) { r.due = max(r.due, now) }
 
-func (r *reachability) probeSoon(now roce.Time) {
-	earliest := max(now, r.probed.Add(retryInterval))
+func (r *reachability) probeSoon(now roce.Time, retryWait time.Duration) {
+	earliest := max(now, r.probed.Add(retryWait))
 	r.due = min(r.due, earliest)
 }
 
 // unanswered reports whether a probe has been sent for the confirmation that is due.
 func (r *reachability) unanswered() bool { return r.probed >= r.due }
 
-func (r *reachability) nextProbe() roce.Time {
+func (r *reachability) nextProbe(retryWait time.Duration) roce.Time {
 	switch {
 	case !r.unanswered():
 		return r.due
 	case r.probed.Sub(r.due) < retryPeriod:
-		return r.probed.Add(retryInterval)
+		return r.probed.Add(retryWait)
 	default:
 		return r.probed.Add(KeepaliveInterval)
 	}
