@@ -148,3 +148,17 @@ func TestOnASlowLinkAPeerIsStillDownWithinFifteenSeconds(t *testing.T) {
 		}
 	}
 }
+
+func TestALinkLocalAddressIsLearntWithoutAnnouncements(t *testing.T) {
+	c := newPingCluster(10, modest.perPacket)
+	c.startAll()
+	if n := c.sent[otherDatagram]; c.err != nil || n > 0 {
+		t.Errorf("%d neighbour discovery messages were sent (%v)", n, c.err)
+	}
+	for _, h := range c.hosts[1:] {
+		want, _ := h.machine.device.LinkLocal(0)
+		if got := peerOf(c.hosts[0], h).LinkLocalAddress; got != want.Addr() {
+			t.Errorf("%v is known as %v, want %v", h, got, want.Addr())
+		}
+	}
+}

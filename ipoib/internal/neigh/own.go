@@ -123,6 +123,8 @@ type ownAddresses struct {
 	events   *eventQueue
 	instance uint32
 
+	// linkLocal is derived from this host's GID, so no other host has it or has had it. It is
+	// not announced when it is added.
 	linkLocal netip.Addr
 
 	prefixes []netip.Prefix // those on the interface
@@ -159,7 +161,7 @@ func (o *ownAddresses) set(now roce.Time, assigned, configured []netip.Prefix) {
 		if !isConfigured[ip] {
 			a.state = held
 		}
-		if isAssigned[ip] && !a.assigned {
+		if isAssigned[ip] && !a.assigned && ip != o.linkLocal {
 			a.startAnnouncing(now)
 		}
 		a.assigned = isAssigned[ip]
