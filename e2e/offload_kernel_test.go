@@ -97,6 +97,8 @@ func TestAKernelThatLacksOffloads(t *testing.T) {
 			if n := udp.Packets(); n != 0 {
 				t.Errorf("a kernel without UDP segmentation was given %d GSO packets", n)
 			}
+			// Kernels before 6.11 send no UDP GSO packet through a device without checksum offload.
+			r.to.Run("ethtool", "-K", "eth0", "tx", "on")
 			route{t, r.onB, r.onA, r.to, r.from}.carry()
 		})
 	}
