@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -110,12 +111,14 @@ func (h *Host) PingSeries(to netip.Addr, interval, length time.Duration) Pings {
 
 // PingAll has each host ping the Overlay4 address of every other, every 2 s from
 // the same moment. It returns when every ordered pair has had an answer, or at
-// the limit, with how many have and the time that it took.
+// the limit, with how many have and the time that it took. The time of an answer
+// is when it reached its socket, because on a busy machine it is read much later.
 func PingAll(hosts []*Host, limit time.Duration) (answered int, took time.Duration) {
 	hosts[0].t.Helper()
 	var (
 		mu       sync.Mutex
 		pairs    = map[[2]netip.Addr]bool{}
+		latest   time.Time // when the last of pairs had its first answer
 		complete = make(chan struct{})
 		pingers  []*pinger
 	)
@@ -128,6 +131,9 @@ func PingAll(hosts []*Host, limit time.Duration) (answered int, took time.Durati
 				return
 			}
 			pairs[pair] = true
+			if e.arrived.After(latest) {
+				latest = e.arrived
+			}
 			if len(pairs) == len(hosts)*(len(hosts)-1) {
 				close(complete)
 			}
@@ -140,6 +146,9 @@ func PingAll(hosts []*Host, limit time.Duration) (answered int, took time.Durati
 		sending.Go(func() {
 			rounds := time.Tick(2 * time.Second)
 			for {
+				// Go runs goroutines that a timer has woken before those that have input.
+				// On a busy machine the senders would otherwise starve the readers.
+				runtime.Gosched()
 				for _, to := range slices.Concat(hosts[:i], hosts[i+1:]) {
 					p.send(to.Overlay4)
 				}
@@ -158,6 +167,9 @@ func PingAll(hosts []*Host, limit time.Duration) (answered int, took time.Durati
 	mu.Lock()
 	answered = len(pairs)
 	took = time.Since(start)
+	if answered == len(hosts)*(len(hosts)-1) {
+		took = latest.Sub(start)
+	}
 	mu.Unlock()
 	close(done)
 	for _, p := range pingers {
