@@ -1,16 +1,19 @@
 package lab
 
 import (
+	"context"
 	"errors"
+	"maps"
 	"net"
 	"net/netip"
-	"runtime"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/net/icmp"
 	"golang.org/x/net/ipv4"
+	"golang.org/x/sys/unix"
 )
 
 // lateReply is how long after the last request a series waits for its replies.
@@ -20,19 +23,21 @@ const lateReply = time.Second
 const icmpHeader = 8
 
 // A pinger is an ICMP socket in a host. It is much cheaper than running ping.
+//
+// The goroutine that sends also reads. On a busy machine a goroutine that only
+// read would hardly run, and its replies would count as missing.
 type pinger struct {
-	socket  *net.UDPConn
-	reading sync.WaitGroup
+	socket *net.UDPConn
+	raw    syscall.RawConn
 }
 
-// An echo is a reply to a pinger's request.
+// An echo is a reply to a pinger's request. Its arrival is when it reached the socket.
 type echo struct {
 	from          netip.Addr
 	sent, arrived time.Time
 }
 
-// newPinger calls onReply with each reply, from one goroutine, until close is called.
-func (h *Host) newPinger(onReply func(echo)) *pinger {
+func (h *Host) newPinger() *pinger {
 	h.t.Helper()
 	h.Sysctl("net.ipv4.ping_group_range", "0 0")
 	p := &pinger{}
@@ -43,14 +48,27 @@ func (h *Host) newPinger(onReply func(echo)) *pinger {
 		}
 		p.socket = c.IPv4PacketConn().PacketConn.(*net.UDPConn)
 		h.t.Cleanup(p.close)
-		return errors.Join(enlargeBuffers(p.socket), enableTimestamps(p.socket))
+		p.raw, err = p.socket.SyscallConn()
+		return errors.Join(err, enlargeBuffers(p.socket), enableTimestamps(p.socket))
 	}), "opening an ICMP socket on "+h.Name)
-	p.reading.Go(func() {
-		readTimestamped(p.socket, func(data []byte, from netip.Addr, arrived time.Time) {
-			onReply(echo{from: from, sent: sendTime(data[icmpHeader:]), arrived: arrived})
-		})
-	})
 	return p
+}
+
+// replies returns the replies that have arrived since the last call. It does not wait.
+func (p *pinger) replies() (echoes []echo) {
+	data := make([]byte, 128)
+	control := make([]byte, timestampSpace)
+	_ = p.raw.Control(func(fd uintptr) {
+		for {
+			_, _, _, from, err := unix.Recvmsg(int(fd), data, control, unix.MSG_DONTWAIT)
+			if err != nil {
+				return
+			}
+			source := netip.AddrFrom4(from.(*unix.SockaddrInet4).Addr)
+			echoes = append(echoes, echo{from: source, sent: sendTime(data[icmpHeader:]), arrived: arrivalTime(control)})
+		}
+	})
+	return echoes
 }
 
 // send sends one echo request. A request that the kernel refuses counts as lost.
@@ -60,10 +78,7 @@ func (p *pinger) send(to netip.Addr) {
 	_, _ = p.socket.WriteToUDPAddrPort(request[:], netip.AddrPortFrom(to, 0))
 }
 
-func (p *pinger) close() {
-	_ = p.socket.Close()
-	p.reading.Wait()
-}
+func (p *pinger) close() { _ = p.socket.Close() }
 
 // Pings is the outcome of a series of echo requests.
 type Pings struct {
@@ -82,99 +97,92 @@ func (p Pings) Percentile(percent float64) time.Duration {
 // PingSeries sends small echo requests to an IPv4 address at even intervals for so long.
 func (h *Host) PingSeries(to netip.Addr, interval, length time.Duration) Pings {
 	h.t.Helper()
+	p := h.newPinger()
+	defer p.close()
 	pings := Pings{Sent: int(length / interval)}
 	answered := map[time.Time]bool{}
-	complete := make(chan struct{})
-	p := h.newPinger(func(e echo) {
-		if answered[e.sent] {
-			return
+	collect := func() {
+		for _, e := range p.replies() {
+			if !answered[e.sent] {
+				answered[e.sent] = true
+				pings.RTTs = append(pings.RTTs, e.arrived.Sub(e.sent))
+			}
 		}
-		answered[e.sent] = true
-		pings.RTTs = append(pings.RTTs, e.arrived.Sub(e.sent))
-		if pings.Lost() == 0 {
-			close(complete)
-		}
-	})
+	}
 	start := time.Now()
 	for i := range pings.Sent {
 		time.Sleep(time.Until(start.Add(time.Duration(i) * interval)))
 		p.send(to)
+		collect()
 	}
-	select {
-	case <-complete:
-	case <-time.After(lateReply):
+	deadline := time.Now().Add(lateReply)
+	for pings.Lost() > 0 && time.Now().Before(deadline) {
+		time.Sleep(10 * time.Millisecond)
+		collect()
 	}
-	p.close()
 	slices.Sort(pings.RTTs)
 	return pings
 }
 
 // PingAll has each host ping the Overlay4 address of every other, every 2 s from
-// the same moment. It returns when every ordered pair has had an answer, or at
-// the limit, with how many have and the time that it took. The time of an answer
-// is when it reached its socket, because on a busy machine it is read much later.
+// the same moment. It ends when every ordered pair has had an answer, or at the
+// limit. It returns how many have, and when the last of them did or else the limit.
 func PingAll(hosts []*Host, limit time.Duration) (answered int, took time.Duration) {
 	hosts[0].t.Helper()
-	var (
-		mu       sync.Mutex
-		pairs    = map[[2]netip.Addr]bool{}
-		latest   time.Time // when the last of pairs had its first answer
-		complete = make(chan struct{})
-		pingers  []*pinger
-	)
+	var pingers []*pinger
 	for _, h := range hosts {
-		pingers = append(pingers, h.newPinger(func(e echo) {
-			mu.Lock()
-			defer mu.Unlock()
-			pair := [2]netip.Addr{h.Overlay4, e.from}
-			if pairs[pair] {
-				return
-			}
-			pairs[pair] = true
-			if e.arrived.After(latest) {
-				latest = e.arrived
-			}
-			if len(pairs) == len(hosts)*(len(hosts)-1) {
-				close(complete)
-			}
-		}))
+		pingers = append(pingers, h.newPinger())
 	}
-	start := time.Now()
-	done := make(chan struct{})
-	var sending sync.WaitGroup
+	answers := firstAnswers{start: time.Now(), limit: limit, times: map[[2]netip.Addr]time.Duration{}}
+	pairs := len(hosts) * (len(hosts) - 1)
+	ctx, stop := context.WithTimeout(context.Background(), limit)
+	defer stop()
+	var pinging sync.WaitGroup
 	for i, p := range pingers {
-		sending.Go(func() {
+		pinging.Go(func() {
+			defer p.close()
 			rounds := time.Tick(2 * time.Second)
-			for {
-				// Go runs goroutines that a timer has woken before those that have input.
-				// On a busy machine the senders would otherwise starve the readers.
-				runtime.Gosched()
+			for ctx.Err() == nil {
 				for _, to := range slices.Concat(hosts[:i], hosts[i+1:]) {
 					p.send(to.Overlay4)
 				}
 				select {
 				case <-rounds:
-				case <-done:
-					return
+				case <-ctx.Done():
+				}
+				total := answers.add(hosts[i].Overlay4, p.replies())
+				if total == pairs {
+					stop()
 				}
 			}
 		})
 	}
-	select {
-	case <-complete:
-	case <-time.After(time.Until(start.Add(limit))):
+	pinging.Wait()
+	if len(answers.times) < pairs {
+		return len(answers.times), limit
 	}
-	mu.Lock()
-	answered = len(pairs)
-	took = time.Since(start)
-	if answered == len(hosts)*(len(hosts)-1) {
-		took = latest.Sub(start)
+	return pairs, slices.Max(slices.Collect(maps.Values(answers.times)))
+}
+
+// firstAnswers records how long each ordered pair of hosts waited for its first answer.
+type firstAnswers struct {
+	start time.Time
+	limit time.Duration
+
+	mu    sync.Mutex
+	times map[[2]netip.Addr]time.Duration
+}
+
+// add records the replies to one host, and returns how many pairs have had an answer.
+func (f *firstAnswers) add(to netip.Addr, replies []echo) int {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, e := range replies {
+		pair := [2]netip.Addr{to, e.from}
+		took := e.arrived.Sub(f.start)
+		if _, known := f.times[pair]; !known && took <= f.limit {
+			f.times[pair] = took
+		}
 	}
-	mu.Unlock()
-	close(done)
-	for _, p := range pingers {
-		p.close()
-	}
-	sending.Wait()
-	return answered, took
+	return len(f.times)
 }

@@ -55,7 +55,7 @@ func (h *Host) SendUDP(to *Host, addr netip.Addr, size, perSecond int) *UDPFlow 
 	f := &UDPFlow{in: to.ListenUDP(addr, 0), sender: newLoad(h.t)}
 	must(h.t, errors.Join(enlargeBuffers(out), enlargeBuffers(f.in), enableTimestamps(f.in)), "preparing a UDP flow")
 	f.reading.Go(func() {
-		readTimestamped(f.in, func(payload []byte, _ netip.Addr, arrived time.Time) {
+		readTimestamped(f.in, func(payload []byte, arrived time.Time) {
 			f.delays = append(f.delays, arrived.Sub(sendTime(payload)))
 			f.received.Add(1)
 		})
@@ -100,22 +100,29 @@ func enableTimestamps(socket *net.UDPConn) error {
 	return setOption(socket, unix.SO_TIMESTAMPNS_NEW, 1)
 }
 
+// timestampSpace is the size of the control message that holds such a time.
+var timestampSpace = unix.CmsgSpace(16)
+
+func arrivalTime(control []byte) time.Time {
+	timespec := control[unix.CmsgLen(0):]
+	seconds := int64(binary.NativeEndian.Uint64(timespec))
+	nanoseconds := int64(binary.NativeEndian.Uint64(timespec[8:]))
+	return time.Unix(seconds, nanoseconds)
+}
+
 // readTimestamped calls handle with the start of each packet until the socket is closed.
-func readTimestamped(socket *net.UDPConn, handle func(data []byte, from netip.Addr, arrived time.Time)) {
+func readTimestamped(socket *net.UDPConn, handle func(data []byte, arrived time.Time)) {
 	data := make([]byte, 128)
-	control := make([]byte, unix.CmsgSpace(16))
+	control := make([]byte, timestampSpace)
 	for {
-		_, _, _, from, err := socket.ReadMsgUDPAddrPort(data, control)
+		_, _, _, _, err := socket.ReadMsgUDPAddrPort(data, control)
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
 		if err != nil {
 			continue // An ICMP error has arrived in place of a packet.
 		}
-		timespec := control[unix.CmsgLen(0):]
-		seconds := int64(binary.NativeEndian.Uint64(timespec))
-		nanoseconds := int64(binary.NativeEndian.Uint64(timespec[8:]))
-		handle(data, from.Addr(), time.Unix(seconds, nanoseconds))
+		handle(data, arrivalTime(control))
 	}
 }
 
