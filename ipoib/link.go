@@ -48,18 +48,18 @@ type link struct {
 
 func newLink(device Config, index int, instance uint32, seed uint64, plane *forward.Plane, events *eventQueue) *link {
 	c := device.Links[index]
-	load := new(overload.Detector)
+	detector := new(overload.Detector)
 	l := &link{
 		index:      index,
-		neighbors:  neigh.New(instance, load),
-		overload:   load,
+		neighbors:  neigh.New(instance, detector),
+		overload:   detector,
 		plane:      plane,
 		events:     reporter{queue: events, link: c.Name},
 		mtu:        MaxMTU,
 		broadcasts: forward.NewBroadcastAddrs(nil),
 	}
 	l.hosts = host.NewTable(cm.Config{
-		Overload:   load,
+		Overload:   detector,
 		QPN:        c.UDQPN(),
 		PKey:       c.PKey,
 		ReceiveMTU: l.mtu + frame.HeaderLen,

@@ -41,7 +41,7 @@ const (
 type lossClassifier struct {
 	background  float64 // the fraction of packets that are lost at random
 	excess      float64 // the CUSUM statistic, in packets
-	first, last uint64  // the lost transmissions since excess was zero
+	first, last uint64  // the first and the latest lost transmission since excess was zero
 }
 
 // onDelivered counts packets that have arrived.

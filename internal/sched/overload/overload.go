@@ -10,6 +10,8 @@ import (
 const (
 	// slowResponse is about the time after which the protocols first repeat a request.
 	slowResponse = 200 * time.Millisecond
+	// maxDistantRTT is the longest round trip that distance alone may explain.
+	maxDistantRTT = 1200 * time.Millisecond
 	// waitFactor allows for responses that are slower than the measured ones.
 	waitFactor = 3
 	// maxWait leaves time to repeat a path probe before its path is given up.
@@ -24,40 +26,49 @@ const (
 // Detector records the response times of one link's peers. The zero value is ready for use.
 type Detector struct {
 	recent [8]response // the latest of each of the last peers that answered, newest first
-	link   verdict
-	slow   map[roce.GID]verdict // the peers whose latest round trip was slow
+	link   backoff
+	peers  map[roce.GID]roundTrip // only those whose latest round trip took slowResponse or more
 }
 
 type response struct {
 	peer roce.GID
-	took time.Duration
+	wait time.Duration
 }
 
-// verdict is a wait that applies for a limited time.
-type verdict struct {
+type roundTrip struct {
+	took    time.Duration
+	backoff backoff
+}
+
+// backoff is a wait that applies for a limited time.
+type backoff struct {
 	wait    time.Duration
 	expires roce.Time
 }
 
-func newVerdict(took time.Duration, expires roce.Time) verdict {
-	if took < slowResponse {
-		return verdict{expires: expires}
-	}
-	return verdict{wait: min(waitFactor*took, maxWait), expires: expires}
-}
-
-func (v verdict) waitAt(now roce.Time) time.Duration {
-	if now >= v.expires {
+func (b backoff) waitAt(now roce.Time) time.Duration {
+	if now >= b.expires {
 		return 0
 	}
-	return v.wait
+	return b.wait
+}
+
+// waitAfter returns the wait that a response calls for, or 0 if it is not slow. A peer whose
+// round trip hardly changes is distant rather than slow: the delay of a queue varies widely.
+func (d *Detector) waitAfter(peer roce.GID, took time.Duration) time.Duration {
+	previous := d.peers[peer].took
+	distant := took <= maxDistantRTT && (took-previous).Abs() < previous/8
+	if took < slowResponse || distant {
+		return 0
+	}
+	return min(waitFactor*took, maxWait)
 }
 
 // Answered records a response that came so long after its request was first sent. It may
 // answer a repeat, so it cannot show that this one peer is slow.
 //
-// The link is judged by the second fastest of the last eight peers. Neither a few slow
-// or lossy peers nor a single quick answer decide the result.
+// The link is judged by the second shortest wait among the last eight peers. Neither a few
+// slow or lossy peers nor a single quick answer decide the result.
 func (d *Detector) Answered(now roce.Time, peer roce.GID, took time.Duration) {
 	if took < slowResponse {
 		d.Forget(peer)
@@ -70,31 +81,32 @@ func (d *Detector) Answered(now roce.Time, peer roce.GID, took time.Duration) {
 		replaced = len(d.recent) - 1
 	}
 	copy(d.recent[1:], d.recent[:replaced])
-	d.recent[0] = response{peer, took}
+	d.recent[0] = response{peer, d.waitAfter(peer, took)}
 
-	var times [len(d.recent)]time.Duration
+	var waits [len(d.recent)]time.Duration
 	for i, r := range d.recent {
-		times[i] = r.took
+		waits[i] = r.wait
 	}
-	slices.Sort(times[:])
-	d.link = newVerdict(times[1], now.Add(linkLife))
+	slices.Sort(waits[:])
+	d.link = backoff{waits[1], now.Add(linkLife)}
 }
 
 // Measured is Answered for a response that is known to answer the first copy of its
-// request. It decides for that peer until the next quick response.
+// request. It decides for that peer until the next such response, or any quick one.
 func (d *Detector) Measured(now roce.Time, peer roce.GID, rtt time.Duration) {
 	d.Answered(now, peer, rtt)
 	if rtt < slowResponse {
 		return
 	}
-	if d.slow == nil {
-		d.slow = map[roce.GID]verdict{}
+	if d.peers == nil {
+		d.peers = map[roce.GID]roundTrip{}
 	}
-	d.slow[peer] = newVerdict(rtt, now.Add(peerLife))
+	d.peers[peer] = roundTrip{rtt, backoff{d.waitAfter(peer, rtt), now.Add(peerLife)}}
 }
 
-// Forget discards what Measured has found out about a peer. Call it for a peer that has gone.
-func (d *Detector) Forget(peer roce.GID) { delete(d.slow, peer) }
+// Forget discards what Measured has found out about a peer. Call it for a peer that has gone
+// or fallen silent.
+func (d *Detector) Forget(peer roce.GID) { delete(d.peers, peer) }
 
 // Wait returns the least time to wait before any request is repeated. It is 0 unless the
 // whole link is slow.
@@ -102,5 +114,5 @@ func (d *Detector) Wait(now roce.Time) time.Duration { return d.link.waitAt(now)
 
 // WaitFor is Wait for a request to one peer, which may be slower than the rest.
 func (d *Detector) WaitFor(now roce.Time, peer roce.GID) time.Duration {
-	return max(d.Wait(now), d.slow[peer].waitAt(now))
+	return max(d.Wait(now), d.peers[peer].backoff.waitAt(now))
 }

@@ -56,7 +56,23 @@ func TestOnlyAMeasuredRoundTripShowsThatOnePeerIsSlow(t *testing.T) {
 	wantWait(t, "when it is old", d.WaitFor(start.Add(peerLife), peer(1)), 0)
 	d.Answered(start, peer(1), quick)
 	wantWait(t, "after a quick answer", d.WaitFor(start, peer(1)), 0)
-	if len(d.slow) != 0 {
-		t.Errorf("%d peers are still recorded", len(d.slow))
+	if len(d.peers) != 0 {
+		t.Errorf("%d peers are still recorded", len(d.peers))
 	}
+}
+
+func TestDistantPeersDoNotMakeALinkSlow(t *testing.T) {
+	var d Detector
+	for n := range 8 {
+		d.Measured(start, peer(n), slow)
+		d.Measured(start, peer(n), slow+slow/10)
+		d.Answered(start, peer(n), slow)
+	}
+	wantWait(t, "for a distant peer", d.WaitFor(start, peer(0)), 0)
+	wantWait(t, "for another peer", d.WaitFor(start, peer(99)), 0)
+	d.Measured(start, peer(0), 2*slow)
+	wantWait(t, "after a later answer than usual", d.WaitFor(start, peer(0)), 6*slow)
+	d.Measured(start, peer(1), time.Minute)
+	d.Measured(start, peer(1), time.Minute)
+	wantWait(t, "after answers too late for any distance", d.WaitFor(start, peer(1)), maxWait)
 }

@@ -111,11 +111,11 @@ func TestQuickHostsDoNotKeepASlowOneOverloaded(t *testing.T) {
 	c.awaitAnswers(t, len(c.hosts)-1)
 }
 
-// newDelayedCluster returns a cluster whose answers have taken a second for some time.
+// newDelayedCluster returns a cluster whose answers have taken 1.3 s for some time.
 func newDelayedCluster() *pingCluster {
 	c := newPingCluster(20, modest.perPacket)
 	c.startAll()
-	c.fabric.latency = 500 * ms
+	c.fabric.latency = 650 * ms
 	c.run(20 * time.Second)
 	clear(c.sent)
 	return c
@@ -159,6 +159,40 @@ func TestALinkLocalAddressIsLearntWithoutAnnouncements(t *testing.T) {
 		want, _ := h.machine.device.LinkLocal(0)
 		if got := peerOf(c.hosts[0], h).LinkLocalAddress; got != want.Addr() {
 			t.Errorf("%v is known as %v, want %v", h, got, want.Addr())
+		}
+	}
+}
+
+// newDistantCluster returns a cluster whose round trips have always taken so long.
+func newDistantCluster(hosts int, rtt time.Duration) *pingCluster {
+	c := newPingCluster(hosts, modest.perPacket)
+	c.fabric.latency = rtt / 2
+	c.startAll()
+	c.run(20 * time.Second)
+	clear(c.sent)
+	return c
+}
+
+func TestDistantHostsResolveManyAddressesAtOnce(t *testing.T) {
+	const addresses = 20
+	c := newDistantCluster(10, 300*ms)
+	for n := range byte(addresses) {
+		c.sendUntracked(c.hosts[0], [4]byte{198, 18, 200, n}, smallPacket)
+	}
+	c.run(50 * ms)
+	broadcasts := c.sent[broadcastRequest] / (len(c.hosts) - 1)
+	if c.err != nil || broadcasts != addresses {
+		t.Errorf("%d requests were broadcast, want %d (%v)", broadcasts, addresses, c.err)
+	}
+}
+
+func TestADistantPeerStaysReachableDespiteLoss(t *testing.T) {
+	c := newDistantCluster(2, time.Second)
+	c.fabric.loss = 0.2
+	for second := range 3600 {
+		c.run(time.Second)
+		if p := peerOf(c.hosts[0], c.hosts[1]); c.err != nil || !p.Reachable {
+			t.Fatalf("after %d s the peer is %+v (%v)", second, p, c.err)
 		}
 	}
 }

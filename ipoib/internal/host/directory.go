@@ -45,11 +45,11 @@ type directory struct {
 	changed fifo.Queue[*host]
 }
 
-func newDirectory(engine *cm.Engine, load *overload.Detector, out *tableOutput) directory {
+func newDirectory(engine *cm.Engine, detector *overload.Detector, out *tableOutput) directory {
 	return directory{
 		engine:     engine,
 		out:        out,
-		overload:   load,
+		overload:   detector,
 		byID:       map[ID]*host{},
 		byKey:      map[roce.GIDPair]*host{},
 		byRemote:   map[roce.GID]*host{},

@@ -33,11 +33,11 @@ type Sender struct {
 }
 
 // New returns a resolver with no addresses and no neighbours. The instance is the
-// number in this host's hellos. Requests are repeated less often while load finds the link slow.
-func New(instance uint32, load *overload.Detector) *Resolver {
+// number in this host's hellos. Requests are repeated less often on a slow link.
+func New(instance uint32, detector *overload.Detector) *Resolver {
 	r := new(Resolver)
 	r.own = ownAddresses{events: &r.events, instance: instance}
-	r.table = table{events: &r.events, overload: load, byIP: map[netip.Addr]*entry{}, byHost: map[HostID][]*entry{}}
+	r.table = table{events: &r.events, overload: detector, byIP: map[netip.Addr]*entry{}, byHost: map[HostID][]*entry{}}
 	return r
 }
 

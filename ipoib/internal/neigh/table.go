@@ -21,7 +21,8 @@ import (
 //	resolved   checking, unless fresh    resolved
 //	checking                             resolved   removed: Unreachable
 //
-// Packets wait while an address is resolving, and flow while it is checking.
+// Packets wait while an address is resolving, and flow while it is checking. On an overloaded
+// link the requests are further apart, so the 3 s become up to 40 s.
 //
 // Overheard entries keep ARP rare. With a list of N peers a broadcast is N packets,
 // so N hosts that each asked for all the others would send N³.

@@ -32,14 +32,14 @@ type Path struct {
 }
 
 // New returns a path that is down. It assumes that the caller sends the first probe,
-// and keeps the census up to date. All paths of a link share census and load.
-func New(now roce.Time, local *gid.Entry, remote roce.GID, census *Census, load *overload.Detector) *Path {
+// and keeps the census up to date. All paths of a link share the census and the detector.
+func New(now roce.Time, local *gid.Entry, remote roce.GID, census *Census, detector *overload.Detector) *Path {
 	p := &Path{
 		key:       roce.GIDPair{Index: local.Index, Local: local.GID(), Remote: remote},
 		local:     local,
 		census:    census,
 		retryWait: retryInterval,
-		out:       output{overload: load, peer: remote},
+		out:       output{overload: detector, peer: remote},
 		liveness:  liveness{probed: now, heard: now, interval: KeepaliveInterval},
 	}
 	p.jitter = jitterOf(p.key)
