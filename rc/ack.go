@@ -14,6 +14,7 @@ type lossState struct {
 	arrived    uint64        // order of the latest transmission known to have arrived
 	reach      int           // packets from the oldest to the highest that is held
 	probeOrder uint64        // order of the last tail loss probe
+	pauseOrder uint64        // order of the last transmission before the latest pause that a resend ended
 	reorder    time.Duration // the reordering window
 	checkAt    roce.Time
 }
@@ -113,10 +114,7 @@ func (rq *requester) acknowledge(now roce.Time, acked int, r run) {
 
 	// A packet that was sent twice gives no RTT, since either copy may have arrived.
 	if d.packets > 0 && !d.resent {
-		rtt := max(now.Sub(d.sentAt), 1)
-		rq.congestion.onRTT(rtt, rq.rtt.latest)
-		rq.rtt.sample(now, rtt)
-		rq.retry.backoff = 0
+		rq.measureRTT(now, d)
 	}
 	if acked > 0 || d.packets > 0 {
 		rq.progress(now, acked > 0)
@@ -131,6 +129,21 @@ func (rq *requester) acknowledge(now roce.Time, acked int, r run) {
 			// The check waits for Transmit, as more NAKs of this reply may follow.
 			rq.loss.checkAt = now
 		}
+	}
+}
+
+// measureRTT takes an RTT sample from packets that were sent only once.
+//
+// If they were sent before a pause, their first acknowledgement may have been lost, and the
+// repair or probe that ended the pause may have caused this one. The sample would then include
+// the pause, and make the next pause longer. As in Karn's rule it is ignored, and the timer backs
+// off until it gives a sample. That cannot find an RTT above maxBackoff, so those samples count.
+func (rq *requester) measureRTT(now roce.Time, d delivery) {
+	rtt := max(now.Sub(d.sentAt), 1)
+	rq.congestion.onRTT(rtt, rq.rtt.latest) // The path may have become longer.
+	if d.order > rq.loss.pauseOrder || rtt > maxBackoff {
+		rq.rtt.sample(now, rtt)
+		rq.retry.backoff = 0
 	}
 }
 

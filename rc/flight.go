@@ -38,10 +38,13 @@ type flight struct {
 	ring   []sentPacket // by PSN; its length is a power of two
 	oldest roce.PSN
 	count  int
-	bytes  int    // of the packets in state inFlight
-	lost   int    // packets in state lost
-	repair int    // no lost packet has a lower index
-	order  uint64 // of the latest transmission
+	bytes  int // of the packets in state inFlight
+	lost   int // packets in state lost
+	repair int // no lost packet has a lower index
+
+	// These describe the latest transmission.
+	order  uint64
+	sentAt roce.Time
 }
 
 func (f *flight) at(i int) *sentPacket { return &f.ring[(int(f.oldest)+i)&(len(f.ring)-1)] }
@@ -52,6 +55,7 @@ func (f *flight) push(now roce.Time, seg segment, size int) {
 		f.ring = regrow(f.ring, f.oldest, f.count+1)
 	}
 	f.order++
+	f.sentAt = now
 	*f.at(f.count) = sentPacket{segment: seg, sentAt: now, order: f.order, size: uint16(size)}
 	f.count++
 	f.bytes += size
@@ -100,6 +104,7 @@ func (f *flight) nextLost() int {
 func (f *flight) resend(now roce.Time, s *sentPacket) {
 	f.set(s, inFlight)
 	f.order++
+	f.sentAt = now
 	f.bytes += int(s.size)
 	s.sentAt = now
 	s.order = f.order

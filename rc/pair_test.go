@@ -3,8 +3,10 @@ package rc
 import (
 	"bytes"
 	"fmt"
+	"math/rand/v2"
 	"runtime"
 	"testing"
+	"time"
 
 	"ipoibd/roce"
 )
@@ -17,14 +19,17 @@ type pair struct {
 	now      roce.Time
 	batch    *roce.Batch
 	reader   roce.Reader
+	packet   roce.Packet
 	packets  int
-	dropNth  int // lose every nth packet
+	dropNth  int
+	lose     func(*roce.Packet) bool // by default, every dropNth packet
 	markNth  int
 	arrived  func(*Message)
 }
 
 func newPair(mtu roce.PathMTU, selective bool) *pair {
 	p := &pair{pool: NewPool(32 << 20), batch: roce.NewBatch(1<<18, 256), arrived: func(*Message) {}}
+	p.lose = func(*roce.Packet) bool { return p.dropNth > 0 && p.packets%p.dropNth == 0 }
 	a, b := configPair(mtu, selective)
 	for i, cfg := range []Config{a, b} {
 		cfg.Pool = p.pool
@@ -55,15 +60,15 @@ func (p *pair) turn(t testing.TB, i int) (sent bool) {
 	p.batch.Reset()
 	from.Transmit(p.now, p.batch, 1<<17)
 	trains := p.batch.Trains()
-	var packet roce.Packet
 	for i := range trains {
 		for p.reader.Reset(&trains[i]); p.reader.More(); {
-			if err := p.reader.Next(&packet); err != nil {
+			if err := p.reader.Next(&p.packet); err != nil {
 				t.Fatal(err)
 			}
 			p.packets++
-			if p.dropNth == 0 || p.packets%p.dropNth != 0 {
-				_ = to.Receive(p.now, &packet, p.markNth > 0 && p.packets%p.markNth == 0) // A refused packet counts as lost.
+			lost := p.lose(&p.packet)
+			if !lost {
+				_ = to.Receive(p.now, &p.packet, p.markNth > 0 && p.packets%p.markNth == 0) // A refused packet counts as lost.
 			}
 		}
 	}
@@ -97,6 +102,35 @@ func TestSizesAroundEveryMultipleOfThePathMTU(t *testing.T) {
 		}
 		if want := (Counters{MessagesSent: sent, MessagesReceived: sent}); p.counters != want {
 			t.Errorf("path MTU %d: counted %+v, want %+v", mtu, p.counters, want)
+		}
+	}
+}
+
+// An estimate that included the wait for a probe would make the next wait longer, without end.
+func TestLostRepliesDoNotRaiseTheRTT(t *testing.T) {
+	for seed := range uint64(20) {
+		rng := rand.New(rand.NewPCG(seed, 0))
+		dataLoss := 0.2 * rng.Float64()
+		ackLoss := 0.5 * rng.Float64()
+		p := newPair(1024, true)
+		p.lose = func(packet *roce.Packet) bool {
+			switch {
+			case packet.Opcode != roce.OpAcknowledge:
+				return rng.Float64() < dataLoss
+			case packet.Syndrome.IsACK():
+				return rng.Float64() < ackLoss
+			default:
+				return rng.Float64() < 0.5
+			}
+		}
+		var highest time.Duration
+		for range 100 {
+			p.qp[0].Send(p.now, p.pool.Get(MaxMessage))
+			p.settle(t)
+			highest = max(highest, p.qp[0].requester.rtt.smoothed)
+		}
+		if highest > initialReorder {
+			t.Errorf("seed %d: the estimate reached %v on a round trip of 10 µs", seed, highest)
 		}
 	}
 }

@@ -169,6 +169,20 @@ func TestProbesLearnALongerRoundTrip(t *testing.T) {
 	}
 }
 
+func TestARoundTripBeyondTheLongestBackoffIsMeasured(t *testing.T) {
+	const rtt = 2 * time.Second
+	p := inFlightPeer(t, 8)
+	for range rtt / ms {
+		p.wait(ms)
+		p.read()
+	}
+	p.ack(1) // The probes have resent this one.
+	p.ack(4)
+	if got := p.qp.requester.rtt.latest; got < rtt {
+		t.Errorf("the latest sample is %v, want at least %v", got, rtt)
+	}
+}
+
 func TestStalledPeerCostsOnlyProbes(t *testing.T) {
 	p := inFlightPeer(t, 40)
 	p.waitForTimer()

@@ -207,6 +207,10 @@ func (rq *requester) resend(t *burst, i int, ackReq bool) bool {
 	if !fits {
 		return false
 	}
+	paused := t.now.Sub(rq.flight.sentAt) > rq.rtt.smoothed/2
+	if paused {
+		rq.loss.pauseOrder = rq.flight.order
+	}
 	rq.flight.resend(t.now, s)
 	rq.Counters.Retransmitted++
 	return true
