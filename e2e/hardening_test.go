@@ -191,10 +191,12 @@ func TestFloodFromAdmittedHost(t *testing.T) {
 	const (
 		rounds      = 100_000 // each of garbage, a fresh REQ and a fresh ARP request
 		memoryLimit = 128 << 20
-		logLimit    = 200
+		logLimit    = 200 // in each period
+		logPeriod   = 10 * time.Second
 	)
 	hosts := lab.NewSwitch(t, lab.Link{}).AddHosts(4)
 	a, b, c, late := hosts[0], hosts[1], hosts[2], hosts[3]
+	start := time.Now()
 	onA := a.Daemon(append(a.Flags(b.IPv4, c.IPv4, late.IPv4), "--log-level", "debug")...)
 	b.Daemon(append(b.Flags(a.IPv4), "--max-rate", "100mbit")...)
 	late.Daemon(late.Flags(a.IPv4)...)
@@ -244,7 +246,8 @@ func TestFloodFromAdmittedHost(t *testing.T) {
 		t.Errorf("the flooder holds %d connections, want at most 4 established, 4 half-open and 64 closing", n)
 	}
 	onA.Stop()
-	if lines > logLimit || !strings.Contains(onA.Output(), "suppressed") {
-		t.Errorf("%d log lines, want at most %d, and a count of those suppressed", lines, logLimit)
+	most := logLimit * (1 + int(time.Since(start)/logPeriod))
+	if lines > most || !strings.Contains(onA.Output(), "suppressed") {
+		t.Errorf("%d log lines, want at most %d, and a count of those suppressed", lines, most)
 	}
 }
