@@ -108,6 +108,7 @@ func awaitReadiness(t *testing.T, h *lab.Host, want int) {
 }
 
 func TestHostsFileGivesAddressesPeersAndRoutes(t *testing.T) {
+	t.Parallel()
 	l := newFileLab(t, 3)
 	a, b, c := l.hosts[0], l.hosts[1], l.hosts[2]
 	l.edit(fileText(
@@ -176,6 +177,7 @@ func TestHostsFileChangesApplyWithoutLoss(t *testing.T) {
 }
 
 func TestBadHostsFileChangesNothing(t *testing.T) {
+	t.Parallel()
 	l := newFileLab(t, 2)
 	a, b := l.hosts[0], l.hosts[1]
 	good := fileText(fileEntry(a), fileEntry(b, "subnets: 10.244.2.0/24"))
@@ -229,6 +231,7 @@ func TestBadHostsFileChangesNothing(t *testing.T) {
 }
 
 func TestHostMustFindItsEntry(t *testing.T) {
+	t.Parallel()
 	l := newFileLab(t, 2)
 	a, b := l.hosts[0], l.hosts[1]
 	keyA, publicA := hostKeyPair(t, a)
@@ -258,6 +261,7 @@ func TestHostMustFindItsEntry(t *testing.T) {
 }
 
 func TestHostWaitsForItsUnderlayAddress(t *testing.T) {
+	t.Parallel()
 	l := newFileLab(t, 2)
 	a, b := l.hosts[0], l.hosts[1]
 	l.edit(fileText(fileEntry(a), fileEntry(b)))
