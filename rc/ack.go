@@ -14,7 +14,6 @@ type lossState struct {
 	arrived    uint64        // order of the latest transmission known to have arrived
 	reach      int           // packets from the oldest to the highest that is held
 	probeOrder uint64        // order of the last tail loss probe
-	pauseOrder uint64        // order of the last transmission before the latest pause that a resend ended
 	reorder    time.Duration // the reordering window
 	checkAt    roce.Time
 }
@@ -133,15 +132,12 @@ func (rq *requester) acknowledge(now roce.Time, acked int, r run) {
 }
 
 // measureRTT takes an RTT sample from packets that were sent only once.
-//
-// If they were sent before a pause, their first acknowledgement may have been lost, and the
-// repair or probe that ended the pause may have caused this one. The sample would then include
-// the pause, and make the next pause longer. As in Karn's rule it is ignored, and the timer backs
-// off until it gives a sample. That cannot find an RTT above maxBackoff, so those samples count.
 func (rq *requester) measureRTT(now roce.Time, d delivery) {
 	rtt := max(now.Sub(d.sentAt), 1)
-	rq.congestion.onRTT(rtt, rq.rtt.latest) // The path may have become longer.
-	if d.order > rq.loss.pauseOrder || rtt > maxBackoff {
+	// Even a doubtful sample may mean a longer path, for which the window must grow at once.
+	rq.congestion.onRTT(rtt, rq.rtt.latest)
+	valid := rq.samples.judge(d.order, rq.flight.order)
+	if valid {
 		rq.rtt.sample(now, rtt)
 		rq.retry.backoff = 0
 	}

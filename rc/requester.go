@@ -19,9 +19,10 @@ type requester struct {
 	pinned      int    // memory of the messages that have left the queue and are unacknowledged
 	reth        []byte // set while an [RDMA]'s message is a WRITE
 
-	loss  lossState
-	retry retryState
-	rtt   rttEstimator
+	loss    lossState
+	retry   retryState
+	rtt     rttEstimator
+	samples sampleFilter
 
 	congestion cubic
 	credits    int

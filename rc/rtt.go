@@ -57,6 +57,35 @@ func (r *rttEstimator) probeTimeout() time.Duration {
 	return r.smoothed + max(4*r.variance, timerGranularity) + maxAckDelay
 }
 
+// maxDoubtfulRounds is how many round trips in a row may pass without a valid sample.
+const maxDoubtfulRounds = 3
+
+// sampleFilter extends Karn's rule to selective repair. When the sender pauses for half an RTT
+// and then resends, the reply may report older packets whose first acknowledgement was lost.
+// A sample from those would include the pause, and make the next pause longer.
+//
+// After a rise of the RTT every sample may seem doubtful, so the filter lets them pass once
+// several round trips have given no other.
+type sampleFilter struct {
+	doubtful uint64 // the transmissions up to this one were before such a pause
+	rounds   int    // round trips in a row with only doubtful samples
+	roundEnd uint64 // the last transmission of the latest of them
+}
+
+// judge records a sample from one transmission, and reports whether to use it. The last
+// transmission so far is latest.
+func (f *sampleFilter) judge(order, latest uint64) (valid bool) {
+	if order > f.doubtful {
+		f.rounds = 0
+		return true
+	}
+	if order > f.roundEnd {
+		f.rounds++
+		f.roundEnd = latest
+	}
+	return f.rounds > maxDoubtfulRounds
+}
+
 // minNonZero returns the lower of two values, where zero stands for no value.
 func minNonZero[T ~int | ~int64](a, b T) T {
 	if a <= 0 || b <= 0 {

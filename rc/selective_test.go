@@ -169,17 +169,27 @@ func TestProbesLearnALongerRoundTrip(t *testing.T) {
 	}
 }
 
-func TestARoundTripBeyondTheLongestBackoffIsMeasured(t *testing.T) {
-	const rtt = 2 * time.Second
-	p := inFlightPeer(t, 8)
-	for range rtt / ms {
-		p.wait(ms)
-		p.read()
+func TestALongerRoundTripIsMeasuredThoughEveryRoundHasAResend(t *testing.T) {
+	const packets = 4
+	const rtt = 2 * time.Second // The timer never backs off this far.
+	p := inFlightPeer(t, 1)
+	p.ack(1)
+	for round := range maxDoubtfulRounds + 1 {
+		first := 2 + round*packets
+		for range packets {
+			p.send(1, 0)
+		}
+		for range rtt / ms {
+			p.read()
+			p.wait(ms)
+		}
+		// The probes have resent the first and the last packet.
+		p.ack(first)
+		p.ack(first + 1)
+		p.ack(first + packets - 1)
 	}
-	p.ack(1) // The probes have resent this one.
-	p.ack(4)
-	if got := p.qp.requester.rtt.latest; got < rtt {
-		t.Errorf("the latest sample is %v, want at least %v", got, rtt)
+	if got := p.qp.requester.rtt.latest; got != rtt {
+		t.Errorf("the latest sample is %v, want %v", got, rtt)
 	}
 }
 
@@ -201,7 +211,7 @@ func TestProbesTurnToTheOldestWhenRepairsKeepFailing(t *testing.T) {
 	p.wantData("a probe", 20)
 	p.wait(100 * us)
 	p.nak(1, 20)
-	p.wantData("the repair, which is lost wgap", upTo(1, 19)...)
+	p.wantData("the repair, which is lost again", upTo(1, 19)...)
 	p.waitForTimer()
 	p.wantData("a probe", 19)
 	p.wait(100 * us)

@@ -208,8 +208,8 @@ func (rq *requester) resend(t *burst, i int, ackReq bool) bool {
 		return false
 	}
 	paused := t.now.Sub(rq.flight.sentAt) > rq.rtt.smoothed/2
-	if paused {
-		rq.loss.pauseOrder = rq.flight.order
+	if rq.Selective && paused {
+		rq.samples.doubtful = rq.flight.order
 	}
 	rq.flight.resend(t.now, s)
 	rq.Counters.Retransmitted++
