@@ -26,7 +26,6 @@ func awaitVerified(t *testing.T, d *lab.Daemon, peer *lab.Host) {
 }
 
 func TestHostsFileExpelsAHostByItsKey(t *testing.T) {
-	t.Parallel()
 	l := newFileLab(t, 3)
 	a, b, c := l.hosts[0], l.hosts[1], l.hosts[2]
 	keyA, publicA := hostKeyPair(t, a)
@@ -125,7 +124,6 @@ func TestHostsFileMigrationByReloadLosesNothing(t *testing.T) {
 }
 
 func TestHostsFileSubnetsAreProtectedAndStillUsable(t *testing.T) {
-	t.Parallel()
 	l := newFileLab(t, 3)
 	a, b, stranger := l.hosts[0], l.hosts[1], l.hosts[2]
 	inA := a.Container(lab.Link{})

@@ -177,7 +177,6 @@ func TestHostsFileChangesApplyWithoutLoss(t *testing.T) {
 }
 
 func TestBadHostsFileChangesNothing(t *testing.T) {
-	t.Parallel()
 	l := newFileLab(t, 2)
 	a, b := l.hosts[0], l.hosts[1]
 	good := fileText(fileEntry(a), fileEntry(b, "subnets: 10.244.2.0/24"))

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -81,7 +82,7 @@ func pingUntil(deadline time.Time, from, to *lab.Host) error {
 	for {
 		err := from.PingWithin(to.Overlay4, fullSize, 200*time.Millisecond)
 		if time.Now().After(deadline) {
-			return fmt.Errorf("no traffic from %s to %s in time (last ping: %w)", from.Name, to.Name, err)
+			return errors.Join(fmt.Errorf("no traffic from %s to %s in time", from.Name, to.Name), err)
 		}
 		if err == nil {
 			return nil

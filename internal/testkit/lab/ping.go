@@ -124,9 +124,9 @@ func (h *Host) PingSeries(to netip.Addr, interval, length time.Duration) Pings {
 	return pings
 }
 
-// PingAll has each host ping the Overlay4 address of every other, every 2 s from
-// the same moment. It ends when every ordered pair has had an answer, or at the
-// limit. It returns how many have, and when the last of them did or else the limit.
+// PingAll has each of two or more hosts ping the Overlay4 address of every other, every
+// 2 s from the same moment. It ends with the round in which every ordered pair has had an
+// answer, or at the limit. It returns how many have, and when the last did or else the limit.
 func PingAll(hosts []*Host, limit time.Duration) (answered int, took time.Duration) {
 	hosts[0].t.Helper()
 	var pingers []*pinger
