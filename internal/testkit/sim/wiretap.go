@@ -39,7 +39,7 @@ type wiretap struct {
 	clusterKeys [][]byte
 	ephemerals  map[[32]byte][]byte // the private keys, by public key
 	initiations map[handshakeID][]byte
-	keys        map[uint32]tappedKey
+	keys        map[uint32][]tappedKey // by ID; in a large cluster some keys share one
 	nonces      map[nonceID]bool
 }
 
@@ -49,19 +49,21 @@ type handshakeID struct {
 }
 
 type tappedKey struct {
+	key  [16]byte
 	aead cipher.AEAD
 	iv   []byte
 }
 
 type nonceID struct {
-	key, counter uint32
-	stream       byte
+	key            [16]byte // zero for a group key
+	keyID, counter uint32
+	stream         byte
 }
 
 func newWiretap(s *sim, clusterKeys [][]byte) *wiretap {
 	return &wiretap{
 		sim: s, clusterKeys: clusterKeys, ephemerals: map[[32]byte][]byte{},
-		initiations: map[handshakeID][]byte{}, keys: map[uint32]tappedKey{}, nonces: map[nonceID]bool{},
+		initiations: map[handshakeID][]byte{}, keys: map[uint32][]tappedKey{}, nonces: map[nonceID]bool{},
 	}
 }
 
@@ -127,24 +129,30 @@ func headerLen(body []byte) int {
 // so it returns a multicast payload still encrypted.
 func (w *wiretap) open(path *roce.Path, stream byte, sealed []byte, headers int) []byte {
 	trailer := sealed[len(sealed)-8:]
-	id := nonceID{be.Uint32(trailer), be.Uint32(trailer[4:]), stream}
-	if w.nonces[id] {
-		w.sim.failf("%w: %+v", errNonce, id)
-	}
-	w.nonces[id] = true
-	if k, ok := w.keys[id.key]; ok {
+	id := nonceID{keyID: be.Uint32(trailer), counter: be.Uint32(trailer[4:]), stream: stream}
+	for _, k := range w.keys[id.keyID] {
 		nonce := slices.Concat(make([]byte, 7), []byte{stream}, trailer[4:])
 		for i := range nonce {
 			nonce[i] ^= k.iv[i]
 		}
 		if text, err := k.aead.Open(nil, nonce, sealed[headers:len(sealed)-8], sealed[:headers]); err == nil {
+			id.key = k.key
+			w.recordNonce(id)
 			return text
 		}
 	}
+	w.recordNonce(id)
 	if !path.Dst.Addr().IsMulticast() {
 		w.sim.failf("%w: %+v", errUnread, id)
 	}
 	return sealed[headers : len(sealed)-roce.SealLen]
+}
+
+func (w *wiretap) recordNonce(id nonceID) {
+	if w.nonces[id] {
+		w.sim.failf("%w: %+v", errNonce, id)
+	}
+	w.nonces[id] = true
 }
 
 func expand(key []byte, label string) []byte {
@@ -204,6 +212,7 @@ func (w *wiretap) follow(id handshakeID, response []byte) {
 		b := expand(secret[:], "traffic")
 		block, _ := aes.NewCipher(b[:16])
 		aead, _ := cipher.NewGCM(block)
-		w.keys[be.Uint32(b[28:])] = tappedKey{aead, b[16:28]}
+		keyID := be.Uint32(b[28:])
+		w.keys[keyID] = append(w.keys[keyID], tappedKey{[16]byte(b), aead, b[16:28]})
 	}
 }
