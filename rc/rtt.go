@@ -62,14 +62,14 @@ const maxDoubtfulRounds = 3
 
 // sampleFilter extends Karn's rule to selective repair. When the sender pauses for half an RTT
 // and then resends, the reply may report older packets whose first acknowledgement was lost.
-// A sample from those would include the pause, and make the next pause longer.
+// A sample from those is doubtful: it may include the pause, and make the next pause longer.
 //
 // After a rise of the RTT every sample may seem doubtful, so the filter lets them pass once
 // several round trips have given no other.
 type sampleFilter struct {
-	doubtful uint64 // the transmissions up to this one were before such a pause
+	doubtful uint64 // the last transmission before the latest such pause
 	rounds   int    // round trips in a row with only doubtful samples
-	roundEnd uint64 // the last transmission of the latest of them
+	roundEnd uint64 // a sample from after this transmission begins the next round trip
 }
 
 // judge records a sample from one transmission, and reports whether to use it. The last

@@ -126,7 +126,8 @@ func (h *Host) PingSeries(to netip.Addr, interval, length time.Duration) Pings {
 
 // PingAll has each of two or more hosts ping the Overlay4 address of every other, every
 // 2 s from the same moment. It ends with the round in which every ordered pair has had an
-// answer, or at the limit. It returns how many have, and when the last did or else the limit.
+// answer, or at the limit. It returns how many pairs had an answer, and how long the slowest
+// waited. If any had none, that time is the limit.
 func PingAll(hosts []*Host, limit time.Duration) (answered int, took time.Duration) {
 	hosts[0].t.Helper()
 	var pingers []*pinger

@@ -100,7 +100,7 @@ func enableTimestamps(socket *net.UDPConn) error {
 	return setOption(socket, unix.SO_TIMESTAMPNS_NEW, 1)
 }
 
-// timestampSpace is the size of the control message that holds such a time.
+// timestampSpace is the size of the control message that holds a packet's arrival time.
 var timestampSpace = unix.CmsgSpace(16)
 
 func arrivalTime(control []byte) time.Time {

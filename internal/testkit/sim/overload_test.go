@@ -121,13 +121,19 @@ func newDelayedCluster() *pingCluster {
 	return c
 }
 
-func TestASlowLinkGetsFewBroadcastRequests(t *testing.T) {
-	c := newDelayedCluster()
-	for n := range byte(20) {
+// lookUpUnused has the first host send to unused addresses, and returns how many requests
+// were broadcast within the given time.
+func (c *pingCluster) lookUpUnused(addresses byte, within time.Duration) (broadcasts int) {
+	for n := range addresses {
 		c.sendUntracked(c.hosts[0], [4]byte{198, 18, 200, n}, smallPacket)
 	}
-	c.run(3 * time.Second)
-	broadcasts := c.sent[broadcastRequest] / (len(c.hosts) - 1)
+	c.run(within)
+	return c.sent[broadcastRequest] / (len(c.hosts) - 1)
+}
+
+func TestASlowLinkGetsFewBroadcastRequests(t *testing.T) {
+	c := newDelayedCluster()
+	broadcasts := c.lookUpUnused(20, 3*time.Second)
 	if c.err != nil || broadcasts == 0 || broadcasts > 2 {
 		t.Errorf("%d requests were broadcast in 3 s, want 1 or 2 (%v)", broadcasts, c.err)
 	}
@@ -176,11 +182,7 @@ func newDistantCluster(hosts int, rtt time.Duration) *pingCluster {
 func TestDistantHostsResolveManyAddressesAtOnce(t *testing.T) {
 	const addresses = 20
 	c := newDistantCluster(10, 300*ms)
-	for n := range byte(addresses) {
-		c.sendUntracked(c.hosts[0], [4]byte{198, 18, 200, n}, smallPacket)
-	}
-	c.run(50 * ms)
-	broadcasts := c.sent[broadcastRequest] / (len(c.hosts) - 1)
+	broadcasts := c.lookUpUnused(addresses, 50*ms)
 	if c.err != nil || broadcasts != addresses {
 		t.Errorf("%d requests were broadcast, want %d (%v)", broadcasts, addresses, c.err)
 	}

@@ -16,7 +16,8 @@ import (
 //
 // In a large cluster an idle path waits longer than 5 s for its first probe. It then fades
 // 2.5 s after that probe, and is down no sooner than 7 s after it. See [Census].
-// A peer that is slow to answer is probed less often than every second, but fades and goes down as soon.
+// A peer that is slow to answer is probed less often than every second. The times at which
+// its path fades and goes down stay the same.
 //
 // The status shows a fading path as up. But its peer has probably gone, and the kernel
 // will soon queue whatever is sent there, so its packets already use the silent socket.
