@@ -85,6 +85,7 @@ linters:
           files: [$all, "!$test", "!${base-path}/internal/testkit/**", "!${base-path}/bench/*.go"]
           deny:
             - { pkg: ipoibd/internal/testkit, desc: only tests and benchmarks use the test kit }
+            - { pkg: github.com/gopacket/gopacket, desc: its protocol decoders would add 2 MiB to every daemon }
     exhaustive:
       default-signifies-exhaustive: true
     gocyclo:

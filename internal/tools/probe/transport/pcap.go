@@ -6,10 +6,6 @@ import (
 	"io"
 	"time"
 
-	"github.com/gopacket/gopacket"
-	"github.com/gopacket/gopacket/layers"
-	"github.com/gopacket/gopacket/pcapgo"
-
 	"ipoibd/internal/wire/checksum"
 	"ipoibd/roce"
 )
@@ -18,19 +14,40 @@ const ipv4Len, udpLen, protoUDP = 20, 8, 17
 
 var be = binary.BigEndian
 
+// These two headers are the whole pcap format. They are not taken from gopacket, which
+// would bring its protocol decoders into every daemon's memory.
+type (
+	pcapFileHeader struct {
+		Magic                      uint32
+		VersionMajor, VersionMinor uint16
+		_                          [8]byte
+		SnapLen, LinkType          uint32
+	}
+	pcapRecordHeader struct {
+		Seconds, Nanoseconds     uint32
+		CapturedLen, OriginalLen uint32
+	}
+)
+
+const (
+	pcapMagicNanoseconds = 0xa1b23c4d
+	linkTypeRawIP        = 101
+)
+
 // capture writes packets as a pcap file. A UDP socket shows no headers, so they
 // are rebuilt, with the IPv4 ID under which the ICRC is right.
 type capture struct {
-	w      *pcapgo.Writer
+	w      io.Writer
 	origin time.Time // the wall time at which the network's clock read zero
 	err    error
 }
 
 func (c *capture) start(w io.Writer, now roce.Time) {
 	if w != nil {
-		c.w = pcapgo.NewWriterNanos(w)
+		c.w = w
 		c.origin = time.Now().Add(-time.Duration(now))
-		c.err = c.w.WriteFileHeader(1<<17, layers.LinkTypeRaw)
+		header := pcapFileHeader{Magic: pcapMagicNanoseconds, VersionMajor: 2, VersionMinor: 4, SnapLen: 1 << 17, LinkType: linkTypeRawIP}
+		c.err = binary.Write(w, binary.LittleEndian, header)
 	}
 }
 
@@ -54,5 +71,15 @@ func (c *capture) add(now roce.Time, t roce.Train) {
 	udp := b[len(header):]
 	sum := ^checksum.Sum(udp, checksum.Pseudo(addresses, protoUDP, n))
 	be.PutUint16(udp[6:], cmp.Or(sum, 0xffff))
-	c.err = c.w.WritePacket(gopacket.CaptureInfo{Timestamp: c.origin.Add(time.Duration(now)), CaptureLength: len(b), Length: len(b)}, b)
+	c.err = writeRecord(c.w, c.origin.Add(time.Duration(now)), b)
+}
+
+func writeRecord(w io.Writer, at time.Time, packet []byte) error {
+	size := uint32(len(packet))
+	header := pcapRecordHeader{Seconds: uint32(at.Unix()), Nanoseconds: uint32(at.Nanosecond()), CapturedLen: size, OriginalLen: size}
+	if err := binary.Write(w, binary.LittleEndian, header); err != nil {
+		return err
+	}
+	_, err := w.Write(packet)
+	return err
 }
