@@ -17,10 +17,10 @@ const (
 
 var errNoSourcePort = errors.New("every source port from 49152 up is in use, or is in net.ipv4.ip_local_reserved_ports")
 
-// sourcePorts returns the ports to try, from a random one on. It leaves out those in
+// sourcePorts yields the ports to try, from a random one on. It leaves out those in
 // ip_local_reserved_ports, which the kernel keeps free only when it picks a port itself.
 // If that is all of them, they are taken to be reserved for RoCE.
-func sourcePorts() []uint16 {
+func sourcePorts(yield func(port uint16) bool) {
 	var reserved [1 << 16]bool
 	text, _ := os.ReadFile("/proc/sys/net/ipv4/ip_local_reserved_ports") // It applies to IPv6 too.
 	for item := range strings.SplitSeq(strings.TrimSpace(string(text)), ",") {
@@ -32,13 +32,15 @@ func sourcePorts() []uint16 {
 		}
 	}
 	allReserved := !slices.Contains(reserved[firstSourcePort:], false)
-	ports := make([]uint16, 0, dynamicPorts)
 	start := rand.IntN(dynamicPorts)
 	for i := range dynamicPorts {
 		port := uint16(firstSourcePort + (start+i)%dynamicPorts)
-		if allReserved || !reserved[port] {
-			ports = append(ports, port)
+		if reserved[port] && !allReserved {
+			continue
+		}
+		more := yield(port)
+		if !more {
+			return
 		}
 	}
-	return ports
 }

@@ -75,7 +75,7 @@ func OpenProbeSocket(a hostnet.Address, port uint16, class roce.TrafficClass) (*
 
 // bindSourcePort binds a random free port in RoCEv2's range.
 func bindSourcePort(fd int, a hostnet.Address) (uint16, error) {
-	for _, port := range sourcePorts() {
+	for port := range sourcePorts {
 		err := bind(fd, a.IP(), port, a.IfIndex)
 		if !errors.Is(err, unix.EADDRINUSE) {
 			return port, err

@@ -70,7 +70,7 @@ type sendSockets struct {
 // add opens a socket on a free port. For a spare socket it only picks the port. If
 // that port is taken by the time it is needed, sending fails and the path tries another.
 func (o *sendSockets) add(buffer int, spare bool) error {
-	for _, port := range sourcePorts() {
+	for port := range sourcePorts {
 		out := &sendSocket{port: port, buffer: buffer, ipv4: o.address.IP().Is4(), priority: o.priority}
 		if slices.ContainsFunc(o.all, func(other *sendSocket) bool { return other.port == out.port }) {
 			continue
