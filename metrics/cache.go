@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"sync/atomic"
 	"time"
 )
 
@@ -21,18 +22,38 @@ type pageCache struct {
 	render func(io.Writer) error
 
 	lock       chan struct{} // a mutex that a request can stop waiting for; it guards the rest
-	page       []byte        // never changed once rendered, because responses may still be reading it
-	err        error
+	page       *renderedPage
 	began      time.Time
 	nextRender time.Time
 }
 
-func newPageCache(render func(io.Writer) error) *pageCache {
-	return &pageCache{render: render, lock: make(chan struct{}, 1)}
+// A renderedPage is the outcome of one rendering. It does not change while it has readers.
+type renderedPage struct {
+	text    bytes.Buffer
+	err     error
+	readers atomic.Int32
 }
 
-// get returns a current page. It returns ctx's error if ctx ends while another request is rendering.
-func (c *pageCache) get(ctx context.Context) ([]byte, error) {
+func newPageCache(render func(io.Writer) error) *pageCache {
+	return &pageCache{render: render, lock: make(chan struct{}, 1), page: new(renderedPage)}
+}
+
+// read calls use with the text of a current page, which use must not keep. It returns the
+// rendering's error, or ctx's if ctx ends while another request is rendering.
+func (c *pageCache) read(ctx context.Context, use func(text []byte)) error {
+	p, err := c.acquire(ctx)
+	if err != nil {
+		return err
+	}
+	defer p.readers.Add(-1)
+	if p.err == nil {
+		use(p.text.Bytes())
+	}
+	return p.err
+}
+
+// acquire returns a current page, and counts the caller as one of its readers.
+func (c *pageCache) acquire(ctx context.Context) (*renderedPage, error) {
 	arrived := time.Now()
 	select {
 	case c.lock <- struct{}{}:
@@ -40,16 +61,22 @@ func (c *pageCache) get(ctx context.Context) ([]byte, error) {
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if c.began.After(arrived) {
-		return c.page, c.err
+	if !c.began.After(arrived) {
+		time.Sleep(time.Until(c.nextRender))
+		c.refresh()
 	}
+	c.page.readers.Add(1)
+	return c.page, nil
+}
 
-	time.Sleep(time.Until(c.nextRender))
+// refresh renders a page. If it can, it reuses the last one's buffer, because megabytes
+// of garbage cause garbage collections, and those delay the workers.
+func (c *pageCache) refresh() {
 	c.began = time.Now()
-	expectedSize := len(c.page) + len(c.page)/8
-	buffer := bytes.NewBuffer(make([]byte, 0, expectedSize))
-	c.err = c.render(buffer)
-	c.page = buffer.Bytes()
+	if c.page.readers.Load() > 0 {
+		c.page = new(renderedPage)
+	}
+	c.page.text.Reset()
+	c.page.err = c.render(&c.page.text)
 	c.nextRender = time.Now().Add(min(pauseFactor*time.Since(c.began), maxPause))
-	return c.page, c.err
 }

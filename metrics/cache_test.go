@@ -22,14 +22,49 @@ func slowCache(cost time.Duration) (c *pageCache, renders *int) {
 	}), renders
 }
 
+func (c *pageCache) get(ctx context.Context) (page string, err error) {
+	err = c.read(ctx, func(text []byte) { page = string(text) })
+	return page, err
+}
+
 func TestARequestNeverGetsAnOlderPage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, _ := slowCache(time.Millisecond)
 		for _, want := range []string{"1", "2", "3"} {
 			page, err := c.get(t.Context())
-			if string(page) != want || err != nil {
+			if page != want || err != nil {
 				t.Errorf("got page %q and %v, want page %s", page, err, want)
 			}
+		}
+	})
+}
+
+func TestAPageDoesNotChangeWhileItIsRead(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, _ := slowCache(time.Millisecond)
+		err := c.read(t.Context(), func(first []byte) {
+			second, err := c.get(t.Context())
+			if string(first) != "1" || second != "2" || err != nil {
+				t.Errorf("got pages %q and %q, and %v", first, second, err)
+			}
+		})
+		if err != nil {
+			t.Error(err)
+		}
+	})
+}
+
+func TestAPageThatNobodyReadsGivesItsBufferToTheNext(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, _ := slowCache(time.Millisecond)
+		buffers := map[*byte]bool{}
+		for range 3 {
+			if err := c.read(t.Context(), func(text []byte) { buffers[&text[0]] = true }); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if len(buffers) != 1 {
+			t.Errorf("three pages used %d buffers", len(buffers))
 		}
 	})
 }

@@ -6,11 +6,14 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/common/expfmt"
+	"github.com/prometheus/common/model"
+	"golang.org/x/time/rate"
 )
 
 const (
@@ -18,6 +21,11 @@ const (
 	maxScrapes = 128
 	// maxHealthChecks is the number of calls of Source.Health that run at once.
 	maxHealthChecks = 4
+
+	// Together, the responses to /metrics are sent at no more than sendBytesPerSecond. Otherwise
+	// many scrapers of a large page would keep every CPU busy at once, and delay the workers.
+	sendBytesPerSecond = 512 << 20
+	chunkBytes         = 64 << 10
 
 	timeoutMessage = "the daemon did not answer in time"
 )
@@ -41,17 +49,24 @@ func handler(source Source) http.Handler {
 // A metricsHandler serves /metrics. It is not promhttp's handler, because that encodes and
 // compresses the page for each request, which with thousands of peers delays the workers.
 type metricsHandler struct {
-	pages   map[expfmt.FormatType]*pageCache
-	scrapes chan struct{} // holds a value for each request in progress
+	pages    map[expfmt.FormatType]*pageCache
+	scrapes  chan struct{} // holds a value for each request in progress
+	sendRate *rate.Limiter
 }
 
 func newMetricsHandler(source Source) *metricsHandler {
 	process := prometheus.NewRegistry()
 	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	h := &metricsHandler{pages: map[expfmt.FormatType]*pageCache{}, scrapes: make(chan struct{}, maxScrapes)}
+	h := &metricsHandler{
+		pages:    map[expfmt.FormatType]*pageCache{},
+		scrapes:  make(chan struct{}, maxScrapes),
+		sendRate: rate.NewLimiter(sendBytesPerSecond, 2*chunkBytes),
+	}
 	for _, format := range []expfmt.FormatType{expfmt.TypeTextPlain, expfmt.TypeProtoDelim, expfmt.TypeProtoText, expfmt.TypeProtoCompact} {
+		// No name needs escaping, and the encoder would copy every family to escape it.
+		unescaped := expfmt.NewFormat(format).WithEscapingScheme(model.NoEscaping)
 		h.pages[format] = newPageCache(func(w io.Writer) error {
-			return render(expfmt.NewEncoder(w, expfmt.NewFormat(format)), source, process)
+			return render(expfmt.NewEncoder(w, unescaped), source, process)
 		})
 	}
 	return h
@@ -68,16 +83,29 @@ func (h *metricsHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
 	defer cancel()
 	format := expfmt.NegotiateAccept(r.Header, expfmt.DefaultAcceptedFormats()...)
-	page, err := h.pages[format.FormatType()].get(ctx)
+	err := h.pages[format.FormatType()].read(ctx, func(page []byte) {
+		w.Header().Set("Content-Type", string(format))
+		w.Header().Set("Content-Length", strconv.Itoa(len(page)))
+		h.send(r.Context(), w, page)
+	})
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		http.Error(w, timeoutMessage, http.StatusServiceUnavailable)
 	case err != nil:
 		http.Error(w, err.Error(), http.StatusInternalServerError)
-	default:
-		w.Header().Set("Content-Type", string(format))
-		w.Header().Set("Content-Length", strconv.Itoa(len(page)))
-		_, _ = w.Write(page) // If this fails, the client sees that the page is short.
+	}
+}
+
+// send writes a page in chunks, at the rate that all responses share. If it fails, the
+// client sees that the page is short.
+func (h *metricsHandler) send(ctx context.Context, w io.Writer, page []byte) {
+	for chunk := range slices.Chunk(page, chunkBytes) {
+		if err := h.sendRate.WaitN(ctx, len(chunk)); err != nil {
+			return
+		}
+		if _, err := w.Write(chunk); err != nil {
+			return
+		}
 	}
 }
 
