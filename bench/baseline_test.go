@@ -1,6 +1,8 @@
 package main
 
 import (
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 )
@@ -25,6 +27,7 @@ func TestOnlyALossBeyondTheToleranceIsMarked(t *testing.T) {
 		{"ping", 100, 80, "0.80 × baseline"},
 		{"ping", 100, 106, "1.06 × baseline (LOSS)"},
 		{"cpu-machine", 100, 106, "1.06 × baseline (LOSS)"},
+		{"cluster-scrapers-pages", 20, 30, "1.50 × baseline"},
 		{"marks", 200, 150, "0.75 × baseline"},
 		{"allocations", 0, 0, "baseline is 0"},
 		{"allocations", 0, 1, "baseline is 0 (LOSS)"},
@@ -36,5 +39,19 @@ func TestOnlyALossBeyondTheToleranceIsMarked(t *testing.T) {
 		if line := r.losses(); strings.Contains(line, c.row) != strings.Contains(c.want, "LOSS") {
 			t.Errorf("%+v: the summary is %q", c, line)
 		}
+	}
+}
+
+func TestABaselineIsLeftOutOnlyIfItLacksTheScenariosFlag(t *testing.T) {
+	binary := filepath.Join(t.TempDir(), "ipoibd")
+	if err := os.WriteFile(binary, []byte("#!/bin/sh\necho --key-file\n"), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	old := contender{name: baseline, binary: &binary}
+	if !old.predates(hostKeyStream()) {
+		t.Error("a baseline without host keys is run with them")
+	}
+	if old.predates(scenario{needsFlag: "--key-file"}) || old.predates(scenario{}) {
+		t.Error("a baseline is left out of a scenario that it can run")
 	}
 }

@@ -109,8 +109,10 @@ func allPairs(name string, hosts int, m membership, goal time.Duration) scenario
 	title := fmt.Sprintf("%d hosts with %s all ping each other: ", hosts, m)
 	limit := 2 * goal
 	contenders := []string{ipoibd, vxlan}
+	needsFlag := ""
 	if m == byHostKeys {
 		contenders = []string{ipoibd}
+		needsFlag = hostKeyFlag
 	}
 	return scenario{
 		name: name,
@@ -120,6 +122,7 @@ func allPairs(name string, hosts int, m membership, goal time.Duration) scenario
 			{name: name + "-memory", title: title + "peak memory of the largest daemon", unit: "MiB", targets: smallDaemon},
 		},
 		contenders: contenders,
+		needsFlag:  needsFlag,
 		run: func(t *trial) {
 			c := lab.NewCluster(t, hosts)
 			var daemons []*lab.Daemon
@@ -201,7 +204,7 @@ func scrapers() scenario {
 		rows: []row{
 			{name: name, title: title + "ping, 99th percentile", unit: "ms", targets: []target{{atMost: 10}}},
 			{name: name + "-answered", title: title + "pings answered", unit: "%", targets: allAnswered},
-			{name: name + "-pages", title: title + "scrapes", unit: "a second"},
+			{name: name + "-pages", title: title + "scrapes", unit: "pages/s"},
 			{name: name + "-memory", title: title + "peak memory", unit: "MiB"},
 		},
 		contenders: []string{ipoibd},

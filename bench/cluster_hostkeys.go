@@ -10,6 +10,8 @@ import (
 	"ipoibd/internal/testkit/lab"
 )
 
+const hostKeyFlag = "--host-key-file"
+
 // joinByHostKeys starts ipoibd on all the hosts at once, with one hosts file and
 // a host key for each.
 func (t *trial) joinByHostKeys(hosts []*lab.Host) []*lab.Daemon {
@@ -25,7 +27,7 @@ func (t *trial) joinByHostKeys(hosts []*lab.Host) []*lab.Daemon {
 	hostsFile := filepath.Join(t.tempDir(), "hosts.yaml")
 	t.check(os.WriteFile(hostsFile, text, 0o600))
 	return lab.StartDaemonsWith(*t.contender.binary, hosts, func(h *lab.Host) []string {
-		return slices.Concat([]string{"--hosts-file", hostsFile, "--host-key-file", keyFile(h)}, t.flags)
+		return slices.Concat([]string{"--hosts-file", hostsFile, hostKeyFlag, keyFile(h)}, t.flags)
 	})
 }
 
@@ -41,6 +43,7 @@ func hostKeyStream() scenario {
 			{name: reference, title: "The same with a peer list and a cluster key", unit: "Gbit/s"},
 		},
 		contenders: []string{ipoibd},
+		needsFlag:  hostKeyFlag,
 		run: func(t *trial) {
 			a, b := lab.Pair(t, lab.Link{})
 			t.joinByHostKeys([]*lab.Host{a, b})

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strings"
 	"time"
 
 	"ipoibd/internal/testkit/lab"
@@ -38,6 +39,15 @@ func (c contender) runsIn(s scenario) bool {
 		name = ipoibd
 	}
 	return s.contenders == nil || slices.Contains(s.contenders, name)
+}
+
+// predates reports whether the contender is a baseline that is too old for a scenario.
+func (c contender) predates(s scenario) bool {
+	if c.name != baseline || s.needsFlag == "" {
+		return false
+	}
+	help, err := exec.Command(*c.binary, "--help").Output()
+	return err == nil && !strings.Contains(string(help), s.needsFlag)
 }
 
 // A network is a set of hosts that one contender has linked.

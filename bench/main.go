@@ -126,7 +126,7 @@ func measure(o *options, chosen []scenario, selected []contender) (results, erro
 		for _, s := range chosen {
 			for i := range selected {
 				c := selected[(round+i)%len(selected)] // Each round starts with another contender.
-				if !c.runsIn(s) {
+				if !c.runsIn(s) || c.predates(s) {
 					continue
 				}
 				fmt.Fprintf(os.Stderr, "%d/%d %-26s %-13s", round+1, o.rounds, s.name, c.name)

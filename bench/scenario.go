@@ -29,6 +29,7 @@ type scenario struct {
 	name       string
 	rows       []row
 	contenders []string // all if nil
+	needsFlag  string   // A baseline that lacks this flag of ipoibd is left out.
 	onlyByName bool     // It takes minutes, so a pattern does not select it.
 	run        func(*trial)
 }
