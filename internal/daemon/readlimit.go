@@ -7,6 +7,8 @@ const (
 	maxInteractiveBytes = 2048
 	// maxDoublings lets a turn read several times as much as one batch sends.
 	maxDoublings = 4
+	// Packets of less than minDoublingSize fit in one batch even at the highest limit.
+	minDoublingSize = batchBytes / (readPackets << maxDoublings)
 )
 
 // A readLimit decides how much to read from a TUN in one turn.
@@ -16,7 +18,9 @@ const (
 //
 // The TUN's queue is first in, first out, so a backlog there delays every flow. While
 // turns leave one behind, the limit doubles until the worker reads faster than it can
-// send. That moves the backlog to the connections' fair queues.
+// send. That moves the backlog to the connections' fair queues. It does not double for
+// small packets: the worker would still send all that it reads, only in longer bursts,
+// which overflow the socket of the program that receives them.
 type readLimit struct {
 	singleReadsLeft int
 	doublings       int
@@ -35,7 +39,9 @@ func (l *readLimit) bytes() int { return readBytes << l.doublings }
 
 // update records how many packets and bytes a turn has read.
 func (l *readLimit) update(packets, bytes int) {
-	if packets >= readPackets<<l.doublings || bytes >= l.bytes() {
+	backlog := packets >= readPackets<<l.doublings || bytes >= l.bytes()
+	small := bytes < packets*minDoublingSize
+	if backlog && !small {
 		l.doublings = min(l.doublings+1, maxDoublings)
 	} else {
 		l.doublings = 0

@@ -43,3 +43,15 @@ func TestABacklogIsReadFasterThanABatchSendsIt(t *testing.T) {
 		t.Errorf("a turn reads %d bytes after the backlog has gone, want %d", n, readBytes)
 	}
 }
+
+func TestTheLimitDoublesOnlyIfThatOutrunsABatch(t *testing.T) {
+	for size, want := range map[int]int{100: readPackets, 1000: readPackets, 1280: readPackets << maxDoublings} {
+		var limit readLimit
+		for range 100 {
+			limit.update(limit.packets(), limit.packets()*size)
+		}
+		if n := limit.packets(); n != want {
+			t.Errorf("a turn reads %d packets from a backlog of %d-byte packets, want %d", n, size, want)
+		}
+	}
+}
