@@ -32,13 +32,13 @@ WITH_BINARY := IPOIBD_BINARY=$(CURDIR)/bin/ipoibd
 QUICK_PACKAGES = $(shell $(GO) list -buildvcs=false -f '{{.ImportPath}} {{.TestImports}} {{.XTestImports}}' ./... | \
 	grep -Ev 'testkit/lab[] ]|^ipoibd/internal/testkit/sim ' | cut -d' ' -f1)
 
-# The simulator has one goroutine, and e2e only drives other processes, so the race
-# detector would slow them down and find nothing. A package that has tests marked
-# !race runs both with and without it.
-RACE_PACKAGES = $(shell $(GO) list -buildvcs=false ./... | grep -Ev '/(e2e|compat|internal/testkit/sim)$$')
-NO_RACE_PACKAGES = $(sort ./internal/testkit/sim/ $(dir $(shell grep -rlx --include='*_test.go' '//go:build !race' .)))
+# The tests of these packages have one goroutine and a simulated clock. They need neither
+# the race detector nor a processor at any particular time.
+SIMULATED_PACKAGES := ipoibd/cm ipoibd/rc ipoibd/internal/testkit/sim
+# e2e and compat only drive other processes, so the race detector would find nothing there.
+RACE_PACKAGES = $(filter-out $(SIMULATED_PACKAGES) ipoibd/e2e ipoibd/compat,$(shell $(GO) list -buildvcs=false ./...))
 
-.PHONY: build demo quick test test-tools compat lint interop interop-tools bench bench-release soak fuzz clean help root
+.PHONY: build demo quick test test-simulated test-real-time test-tools compat lint interop interop-tools bench bench-release soak fuzz clean help root
 
 build: ## Build a static bin/ipoibd
 	CGO_ENABLED=0 $(GO) build -trimpath -buildvcs=false -ldflags '$(LDFLAGS)' -o bin/ipoibd ./cmd/ipoibd
@@ -51,8 +51,15 @@ quick: ## Run the tests that need no root, in under a minute
 	@scripts/go-test $(QUICK_PACKAGES)
 
 test: root build test-tools ## Run the unit, simulator and end-to-end tests (root)
-	@CGO_ENABLED=1 $(WITH_BINARY) scripts/go-test -race $(RACE_PACKAGES)
-	scripts/go-test $(NO_RACE_PACKAGES)
+	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-simulated test-real-time
+
+# These use the processor time that the others leave idle.
+test-simulated:
+	chrt --idle 0 scripts/go-test -timeout 25m $(SIMULATED_PACKAGES)
+
+# By default the race detector waits for a second at the end of each package.
+test-real-time:
+	@CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 $(WITH_BINARY) scripts/go-test -race $(RACE_PACKAGES)
 	$(WITH_BINARY) scripts/go-test -parallel 6 -timeout 15m ./e2e
 
 test-tools:

@@ -63,6 +63,7 @@ func TestTransferSurvivesFiftyCrashes(t *testing.T) {
 func TestIdlePeerCrashes(t *testing.T) {
 	for _, connections := range []int{1, 4} {
 		t.Run(fmt.Sprintf("connections=%d", connections), func(t *testing.T) {
+			t.Parallel()
 			a, b := lab.Pair(t, lab.Link{})
 			onA, onB := lab.Connect(a, b, "--connections", fmt.Sprint(connections))
 			must(t, a.Ping(b.Overlay4, fullSize))

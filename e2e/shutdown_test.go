@@ -11,66 +11,89 @@ import (
 	"ipoibd/internal/wire/mad"
 )
 
+// Each state has its own pair of hosts. Together they stop a daemon a hundred times.
 func TestSIGTERMLeavesNothingBehind(t *testing.T) {
-	a, b := lab.Pair(t, lab.Link{})
-	routes := a.IP("-4 route show table all")
-	onA, onB := lab.Connect(a, b)
-	stop := func(state string) {
-		t.Helper()
-		if took := onA.Stop(); took > time.Second {
-			t.Errorf("while %s, stopping took %v", state, took)
-		}
-		if devices := a.IP("link show"); strings.Contains(devices, "ib0") {
-			t.Fatalf("while %s, stopping left the device:\n%s", state, devices)
-		}
-		if now := a.IP("-4 route show table all"); now != routes {
-			t.Fatalf("while %s, stopping left routes:\n%s", state, now)
-		}
-		sockets := a.Run("ss", "-Hlntuxw")
-		if strings.Contains(sockets, ":4791 ") || strings.Contains(sockets, ":9791 ") || strings.Contains(sockets, "ipoibd") {
-			t.Fatalf("while %s, stopping left sockets:\n%s", state, sockets)
-		}
-	}
-	stop("new")
-	idle := func() {
-		onA.Restart()
-		must(t, a.Ping(b.Overlay4, fullSize))
-		stop("idle")
-		// Only a DREQ can have told the peer this soon. It may dial again, with
-		// packets left from an earlier round.
-		lab.Eventually(t, recovery, func() error {
-			if left := onB.Connections(a.IPv4); len(left) > 0 && left[0].State != "connecting" {
-				return fmt.Errorf("the peer still holds %+v", left)
+	for state, restartAndStop := range map[string]func(stopTest){
+		"idle":       stopTest.whileIdle,
+		"connecting": stopTest.whileConnecting,
+		"loaded":     stopTest.whileLoaded,
+	} {
+		t.Run(state, func(t *testing.T) {
+			t.Parallel()
+			s := stopTest{T: t}
+			s.a, s.b = lab.Pair(t, lab.Link{})
+			s.routes = s.a.IP("-4 route show table all")
+			s.onA, s.onB = lab.Connect(s.a, s.b)
+			s.stop()
+			for range 33 {
+				restartAndStop(s)
 			}
-			return nil
 		})
 	}
-	loaded := func() {
-		onA.Restart()
-		stopA := blast(t, a, b.Overlay4)
-		defer stopA()
-		stopB := blast(t, b, a.Overlay4)
-		defer stopB()
-		lab.Eventually(t, patience, func() error {
-			if n := onA.Metrics().Sum("port_data_transmitted_bytes_total"); n < 1<<20 {
-				return fmt.Errorf("only %v bytes were sent", n)
-			}
-			return nil
-		})
-		stop("loaded")
+}
+
+// A stopTest stops a's daemon again and again, while b's keeps running.
+type stopTest struct {
+	*testing.T
+	a, b     *lab.Host
+	onA, onB *lab.Daemon
+	routes   string // a's, before its daemon first started
+}
+
+func (s stopTest) stop() {
+	s.Helper()
+	took := s.onA.Stop()
+	if took > time.Second {
+		s.Errorf("stopping took %v", took)
 	}
-	connecting := func() {
-		dropCM := b.Drop(lab.CM)
-		defer dropCM.Remove()
-		onA.Restart()
-		nudge(t, a, b.Overlay4)
-		awaitConnecting(t, onA, b)
-		stop("connecting")
+	if devices := s.a.IP("link show"); strings.Contains(devices, "ib0") {
+		s.Fatalf("stopping left the device:\n%s", devices)
 	}
-	cases := []func(){idle, connecting, loaded}
-	for round := range 100 {
-		cases[round%len(cases)]()
+	if now := s.a.IP("-4 route show table all"); now != s.routes {
+		s.Fatalf("stopping left routes:\n%s", now)
 	}
+	sockets := s.a.Run("ss", "-Hlntuxw")
+	if strings.Contains(sockets, ":4791 ") || strings.Contains(sockets, ":9791 ") || strings.Contains(sockets, "ipoibd") {
+		s.Fatalf("stopping left sockets:\n%s", sockets)
+	}
+}
+
+func (s stopTest) whileIdle() {
+	s.onA.Restart()
+	must(s.T, s.a.Ping(s.b.Overlay4, fullSize))
+	s.stop()
+	// Only a DREQ can have told the peer this soon. It may dial again, with
+	// packets left from an earlier round.
+	lab.Eventually(s, recovery, func() error {
+		if left := s.onB.Connections(s.a.IPv4); len(left) > 0 && left[0].State != "connecting" {
+			return fmt.Errorf("the peer still holds %+v", left)
+		}
+		return nil
+	})
+}
+
+func (s stopTest) whileConnecting() {
+	dropCM := s.b.Drop(lab.CM)
+	defer dropCM.Remove()
+	s.onA.Restart()
+	nudge(s.T, s.a, s.b.Overlay4)
+	awaitConnecting(s.T, s.onA, s.b)
+	s.stop()
+}
+
+func (s stopTest) whileLoaded() {
+	s.onA.Restart()
+	stopA := blast(s.T, s.a, s.b.Overlay4)
+	defer stopA()
+	stopB := blast(s.T, s.b, s.a.Overlay4)
+	defer stopB()
+	lab.Eventually(s, patience, func() error {
+		if n := s.onA.Metrics().Sum("port_data_transmitted_bytes_total"); n < 1<<20 {
+			return fmt.Errorf("only %v bytes were sent", n)
+		}
+		return nil
+	})
+	s.stop()
 }
 
 func awaitConnecting(t *testing.T, d *lab.Daemon, peer *lab.Host) {

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"os"
 	"os/exec"
 	"regexp"
 	"slices"
@@ -16,7 +17,10 @@ type Daemon struct {
 	Host *Host
 }
 
-var crashReport = regexp.MustCompile(`(?ms)^(panic: |fatal error: |WARNING: DATA RACE).*`)
+var (
+	crashReport   = regexp.MustCompile(`(?ms)^(panic: |fatal error: |WARNING: DATA RACE).*`)
+	controlSocket = regexp.MustCompile(`@ipoibd/(exporter-)?status/`)
+)
 
 // Daemon starts ipoibd with just these arguments, and waits until it answers.
 func (h *Host) Daemon(args ...string) *Daemon {
@@ -32,10 +36,20 @@ func (h *Host) DaemonCommand(cmd *exec.Cmd) *Daemon {
 		if !d.Running() {
 			h.t.Fatalf("%v: %v", d, cmd.ProcessState)
 		}
+		if !d.hasControlSocket() {
+			return fmt.Errorf("%v has no control socket", d)
+		}
 		_, err := h.Try(Binary(h.t), "status", "--json")
 		return err
 	})
 	return d
+}
+
+// hasControlSocket reports whether there is one in the daemon's host. That is much
+// cheaper to find out than by running the status command.
+func (d *Daemon) hasControlSocket() bool {
+	sockets, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/unix", d.PID()))
+	return controlSocket.Match(sockets)
 }
 
 // StartDaemon is DaemonCommand without the wait, so that many daemons can start at once.

@@ -27,7 +27,7 @@ type T interface {
 func Eventually(t T, limit time.Duration, check func() error) time.Duration {
 	t.Helper()
 	start := time.Now()
-	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
 		err := check()
 		if err == nil {
 			return time.Since(start)
