@@ -204,3 +204,31 @@ func TestOnlyManyPathsThatAreDownAreProbedLessOften(t *testing.T) {
 		}
 	}
 }
+
+// There is no connection here to measure the round trip.
+func TestTheDatagramPortStopsRotatingOnALongPath(t *testing.T) {
+	for _, rtt := range []time.Duration{250 * time.Millisecond, 600 * time.Millisecond, 1500 * time.Millisecond} {
+		f := newFixture()
+		var repliesDue []roce.Time
+		f.passes = func(p Probe) bool {
+			if p.Kind == PortProbe {
+				repliesDue = append(repliesDue, f.now.Add(rtt))
+			}
+			return p.Kind != PortProbe
+		}
+		check := func() (probes int) {
+			repliesDue = nil
+			f.CheckDatagramPort(f.now)
+			f.run(time.Millisecond)
+			for ; probes < len(repliesDue); probes++ {
+				f.run(repliesDue[probes].Sub(f.now))
+				f.reply(Probe{Size: portProbeSize})
+			}
+			return probes
+		}
+		check()
+		if probes := check(); probes != 1 {
+			t.Errorf("with a round trip of %v, the second check tried %d ports", rtt, probes)
+		}
+	}
+}

@@ -23,6 +23,8 @@ const (
 	firstPortTimeout = 200 * time.Millisecond
 	nextPortTimeout  = 75 * time.Millisecond
 	maxPortProbes    = 12
+	// A reply that takes maxPortRTT is not trusted to give the round trip.
+	maxPortRTT = 2 * time.Second
 )
 
 // sourcePorts tracks which source port each kind of traffic uses on a path.
@@ -33,6 +35,7 @@ type sourcePorts struct {
 	recent    [4]sentMessage
 
 	probes        int // sent by the running check of the datagram port; 0 if there is none
+	probeSent     roce.Time
 	probeDeadline roce.Time
 }
 
@@ -112,8 +115,18 @@ func (s *sourcePorts) record(now roce.Time, message []byte) (resend bool) {
 
 func (s *sourcePorts) probe(now roce.Time, timeout time.Duration) {
 	s.probes++
+	s.probeSent = now
 	s.probeDeadline = s.out.replyDeadline(now, timeout)
 	s.out.send(Probe{Kind: PortProbe, Size: portProbeSize})
+}
+
+// answered ends the check, and measures the round trip for a path that has no connection
+// to do so. A reply to an earlier probe gives too short a time, which the last reply corrects.
+func (s *sourcePorts) answered(now roce.Time) {
+	s.stopCheck()
+	if rtt := now.Sub(s.probeSent); rtt < maxPortRTT {
+		s.out.rtt = rtt
+	}
 }
 
 func (s *sourcePorts) stopCheck() { s.probes = 0 }

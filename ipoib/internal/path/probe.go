@@ -64,7 +64,7 @@ func (p *Path) ReceiveReply(now roce.Time, size int) {
 	case timedProbeSize:
 		p.measureRoundTrip(now)
 	case portProbeSize:
-		p.ports.stopCheck()
+		p.ports.answered(now)
 	case trainProbeSize:
 		p.trains.trainAnswered(now)
 	case singleProbeSize:
