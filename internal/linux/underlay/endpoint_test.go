@@ -104,8 +104,8 @@ func TestThePortIsNotShared(t *testing.T) {
 	a, _ := lab.Pair(t, lab.Link{})
 	open(t, a, a.IPv4, Options{Workers: 2})
 	_, err := tryOpen(a, a.IPv4, Options{Workers: 2})
-	if !errors.Is(err, unix.EADDRINUSE) || !strings.Contains(err.Error(), "rxe") {
-		t.Errorf("a second endpoint on the address gave %v, want EADDRINUSE and a mention of rxe", err)
+	if !errors.Is(err, unix.EADDRINUSE) || !strings.Contains(err.Error(), "rmmod rdma_rxe") {
+		t.Errorf("a second endpoint on the address gave %v, want EADDRINUSE and the advice to unload rxe", err)
 	}
 }
 
