@@ -136,7 +136,12 @@ func (rq *requester) measureRTT(now roce.Time, d delivery) {
 	rtt := max(now.Sub(d.sentAt), 1)
 	// Even a doubtful sample may mean a longer path, for which the window must grow at once.
 	rq.congestion.onRTT(rtt, rq.rtt.latest)
-	valid := rq.samples.judge(d.order, rq.flight.order)
+	// If the timer has expired but its probe has not left, this end has been stalled.
+	overdue := now >= rq.retry.timeoutAt || rq.retry.probeDue
+	if rq.Selective && overdue {
+		rq.samples.lastBeforePause = rq.flight.order
+	}
+	valid := rq.samples.accept(d.order, rq.flight.order)
 	if valid {
 		rq.rtt.sample(now, rtt)
 		rq.retry.backoff = 0

@@ -57,25 +57,26 @@ func (r *rttEstimator) probeTimeout() time.Duration {
 	return r.smoothed + max(4*r.variance, timerGranularity) + maxAckDelay
 }
 
-// maxDoubtfulRounds is how many round trips in a row may pass without a valid sample.
+// After maxDoubtfulRounds round trips with only doubtful samples, those are used.
 const maxDoubtfulRounds = 3
 
 // sampleFilter extends Karn's rule to selective repair. When the sender pauses for half an RTT
 // and then resends, the reply may report older packets whose first acknowledgement was lost.
 // A sample from those is doubtful: it may include the pause, and make the next pause longer.
+// So is one from an acknowledgement that waited to be read while the sender was stalled.
 //
 // After a rise of the RTT every sample may seem doubtful, so the filter lets them pass once
 // several round trips have given no other.
 type sampleFilter struct {
-	doubtful uint64 // the last transmission before the latest such pause
-	rounds   int    // round trips in a row with only doubtful samples
-	roundEnd uint64 // a sample from after this transmission begins the next round trip
+	lastBeforePause uint64 // the last transmission before the latest such pause
+	rounds          int    // round trips in a row with only doubtful samples
+	roundEnd        uint64 // a sample from after this transmission begins the next round trip
 }
 
-// judge records a sample from one transmission, and reports whether to use it. The last
+// accept records a sample from one transmission, and reports whether to use it. The last
 // transmission so far is latest.
-func (f *sampleFilter) judge(order, latest uint64) (valid bool) {
-	if order > f.doubtful {
+func (f *sampleFilter) accept(order, latest uint64) (valid bool) {
+	if order > f.lastBeforePause {
 		f.rounds = 0
 		return true
 	}

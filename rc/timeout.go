@@ -38,7 +38,7 @@ type retryState struct {
 	expiredAt  roce.Time // when the timer expired, or 0 once its probe has been sent
 	rnrUntil   roce.Time
 	lossyUntil roce.Time
-	backoff    int // timeouts since the last RTT sample (Karn's rule)
+	backoff    int // timeouts since the last valid RTT sample (Karn's rule)
 
 	// These start afresh whenever the oldest packet is acknowledged.
 	progressAt roce.Time

@@ -209,7 +209,7 @@ func (rq *requester) resend(t *burst, i int, ackReq bool) bool {
 	}
 	paused := t.now.Sub(rq.flight.sentAt) > rq.rtt.smoothed/2
 	if rq.Selective && paused {
-		rq.samples.doubtful = rq.flight.order
+		rq.samples.lastBeforePause = rq.flight.order
 	}
 	rq.flight.resend(t.now, s)
 	rq.Counters.Retransmitted++
