@@ -74,7 +74,9 @@ func (c *pageCache) acquire(ctx context.Context) (*renderedPage, error) {
 func (c *pageCache) refresh() {
 	c.began = time.Now()
 	if c.page.readers.Load() > 0 {
+		size := c.page.text.Len()
 		c.page = new(renderedPage)
+		c.page.text.Grow(size + size/8)
 	}
 	c.page.text.Reset()
 	c.page.err = c.render(&c.page.text)

@@ -80,13 +80,14 @@ func (h *metricsHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, fmt.Sprintf("%d scrapes are already in progress; try again later", maxScrapes), http.StatusServiceUnavailable)
 		return
 	}
-	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
+	// The request's own context ends if the client shuts down its sending side, as nc does.
+	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
 	format := expfmt.NegotiateAccept(r.Header, expfmt.DefaultAcceptedFormats()...)
 	err := h.pages[format.FormatType()].read(ctx, func(page []byte) {
 		w.Header().Set("Content-Type", string(format))
 		w.Header().Set("Content-Length", strconv.Itoa(len(page)))
-		h.send(r.Context(), w, page)
+		h.send(w, page)
 	})
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
@@ -98,9 +99,9 @@ func (h *metricsHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 // send writes a page in chunks, at the rate that all responses share. If it fails, the
 // client sees that the page is short.
-func (h *metricsHandler) send(ctx context.Context, w io.Writer, page []byte) {
+func (h *metricsHandler) send(w io.Writer, page []byte) {
 	for chunk := range slices.Chunk(page, chunkBytes) {
-		if err := h.sendRate.WaitN(ctx, len(chunk)); err != nil {
+		if err := h.sendRate.WaitN(context.Background(), len(chunk)); err != nil {
 			return
 		}
 		if _, err := w.Write(chunk); err != nil {

@@ -8,6 +8,7 @@ import (
 	"net/http/httptest"
 	"net/netip"
 	"runtime"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -171,5 +172,23 @@ func TestProtobufIsServedOnRequest(t *testing.T) {
 	}
 	if samples := family.GetMetric(); format.FormatType() != expfmt.TypeProtoDelim || len(samples) != 3 || samples[2].GetGauge().GetValue() != 65520 {
 		t.Errorf("%s: %v", format, samples)
+	}
+}
+
+// nc and socat shut down their sending side after the request, which cancels its context.
+func TestAClientThatHalfClosesGetsTheWholePage(t *testing.T) {
+	serve(t, sourceWithPeers(10, func() { time.Sleep(20 * time.Millisecond) }))
+	conn, err := net.Dial("tcp", loadAddr)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer conn.Close()
+	_, writeErr := io.WriteString(conn, "GET /metrics HTTP/1.0\r\n\r\n")
+	if err := errors.Join(writeErr, conn.(*net.TCPConn).CloseWrite()); err != nil {
+		t.Fatal(err)
+	}
+	response, err := io.ReadAll(conn)
+	if err != nil || !strings.Contains(string(response), "ipoibd_peer_info") {
+		t.Errorf("got %.200q and %v", response, err)
 	}
 }
