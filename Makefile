@@ -32,8 +32,8 @@ WITH_BINARY := IPOIBD_BINARY=$(CURDIR)/bin/ipoibd
 QUICK_PACKAGES = $(shell $(GO) list -buildvcs=false -f '{{.ImportPath}} {{.TestImports}} {{.XTestImports}}' ./... | \
 	grep -Ev 'testkit/lab[] ]|^ipoibd/internal/testkit/sim ' | cut -d' ' -f1)
 
-# The tests of these packages have one goroutine and a simulated clock. They need neither
-# the race detector nor a processor at any particular time.
+# These packages' tests are simulations, each with one goroutine and its own clock. They
+# need neither the race detector nor a processor at any particular time.
 SIMULATED_PACKAGES := ipoibd/cm ipoibd/rc ipoibd/internal/testkit/sim
 # e2e and compat only drive other processes, so the race detector would find nothing there.
 RACE_PACKAGES = $(filter-out $(SIMULATED_PACKAGES) ipoibd/e2e ipoibd/compat,$(shell $(GO) list -buildvcs=false ./...))
@@ -53,7 +53,7 @@ quick: ## Run the tests that need no root, in under a minute
 test: root build test-tools ## Run the unit, simulator and end-to-end tests (root)
 	@$(MAKE) --no-print-directory --keep-going --jobs 2 test-simulated test-real-time
 
-# These use the processor time that the others leave idle.
+# The simulated tests run at idle priority, so that they do not delay the real-time tests.
 test-simulated:
 	chrt --idle 0 scripts/go-test -timeout 25m $(SIMULATED_PACKAGES)
 

@@ -7,7 +7,8 @@ const (
 	maxInteractiveBytes = 2048
 	// maxDoublings lets a turn read several times as much as one batch sends.
 	maxDoublings = 4
-	// Packets of less than minDoublingSize fit in one batch even at the highest limit.
+	// minDoublingSize is the least average packet size for which the limit doubles. Smaller
+	// packets fit in one batch even at the highest limit.
 	minDoublingSize = batchBytes / (readPackets << maxDoublings)
 )
 

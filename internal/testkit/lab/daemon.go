@@ -45,8 +45,8 @@ func (h *Host) DaemonCommand(cmd *exec.Cmd) *Daemon {
 	return d
 }
 
-// hasControlSocket reports whether there is one in the daemon's host. That is much
-// cheaper to find out than by running the status command.
+// hasControlSocket reports whether the daemon's network namespace has a control socket.
+// That is much cheaper to find out than by running the status command.
 func (d *Daemon) hasControlSocket() bool {
 	sockets, _ := os.ReadFile(fmt.Sprintf("/proc/%d/net/unix", d.PID()))
 	return controlSocket.Match(sockets)
