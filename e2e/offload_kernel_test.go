@@ -52,10 +52,16 @@ func execLacking(flags uint32, args []string) error {
 	return unix.Exec(args[0], args, os.Environ())
 }
 
+// tunFlagUDPTunnelGSO is Linux's TUN_F_UDP_TUNNEL_GSO.
+const tunFlagUDPTunnelGSO = 0x80
+
 // udpGSO says what the running kernel does with UDP GSO packets on a TUN.
 type udpGSO struct {
 	read    bool // it hands them to the daemon whole, as it does from Linux 6.2
 	written bool // the daemon writes them whole, which takes Linux 6.9
+	// tunnels is set if a TUN has offloads for UDP tunnels, as it does from Linux 6.17. Only then
+	// can the daemon tell the segments of a tunnel's GSO packet from ordinary datagrams.
+	tunnels bool
 }
 
 func kernelUDPGSO(t *testing.T) (has udpGSO) {
@@ -68,6 +74,8 @@ func kernelUDPGSO(t *testing.T) (has udpGSO) {
 		has.written = device.EnableOffloads().UDP
 		err = unix.IoctlSetInt(device.Queues()[0].Fd(), unix.TUNSETOFFLOAD, unix.TUN_F_CSUM|unix.TUN_F_USO4|unix.TUN_F_USO6)
 		has.read = err == nil
+		err = unix.IoctlSetInt(device.Queues()[0].Fd(), unix.TUNSETOFFLOAD, unix.TUN_F_CSUM|unix.TUN_F_TSO4|tunFlagUDPTunnelGSO)
+		has.tunnels = err == nil
 		return device.Close()
 	}))
 	return has

@@ -285,7 +285,8 @@ func TestVXLANInsideTheTunnel(t *testing.T) {
 			if inside.Packets() == 0 {
 				t.Error("no VXLAN packet crossed")
 			}
-			if n, segments := messagesSent(onA), uint64(4<<20/1500); (n < segments) != c.joined {
+			joined := c.joined && kernelUDPGSO(t).tunnels
+			if n, segments := messagesSent(onA), uint64(4<<20/1500); (n < segments) != joined {
 				t.Errorf("%d messages carried some %d segments", n, segments)
 			}
 		})
