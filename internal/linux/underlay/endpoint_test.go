@@ -209,10 +209,12 @@ func TestNoAllocations(t *testing.T) {
 	socket := to.Sockets(0)[0]
 	path := pathTo(from, b.IPv4)
 	packet, received := roce.Packet{Opcode: roce.OpSendMiddle, Payload: make([]byte, segment)}, 0
+	readable := []unix.PollFd{{Fd: int32(socket.Fd()), Events: unix.POLLIN}}
 	allocations := testing.AllocsPerRun(100, func() {
 		batch.Add(&path, &packet)
 		batch.Add(&path, &packet)
 		sender.sendAll(0, batch, table)
+		_, _ = unix.Poll(readable, 100) // The kernel may deliver the train later, from another thread.
 		received += len(receiver.Receive(socket, 8))
 	})
 	if allocations != 0 || received == 0 {
