@@ -205,9 +205,10 @@ func TestOnlyManyPathsThatAreDownAreProbedLessOften(t *testing.T) {
 	}
 }
 
-// There is no connection here to measure the round trip.
-func TestTheDatagramPortStopsRotatingOnALongPath(t *testing.T) {
-	for _, rtt := range []time.Duration{250 * time.Millisecond, 600 * time.Millisecond, 1500 * time.Millisecond} {
+// There is no connection here to measure the round trip. Datagrams start a check every 600 ms.
+func TestPortProbesMeasureALongRoundTrip(t *testing.T) {
+	const step = 5 * time.Millisecond
+	for rtt := 250 * time.Millisecond; rtt < maxPortRTT; rtt += 50 * time.Millisecond {
 		f := newFixture()
 		var repliesDue []roce.Time
 		f.passes = func(p Probe) bool {
@@ -216,19 +217,23 @@ func TestTheDatagramPortStopsRotatingOnALongPath(t *testing.T) {
 			}
 			return p.Kind != PortProbe
 		}
-		check := func() (probes int) {
-			repliesDue = nil
-			f.CheckDatagramPort(f.now)
-			f.run(time.Millisecond)
-			for ; probes < len(repliesDue); probes++ {
-				f.run(repliesDue[probes].Sub(f.now))
-				f.reply(Probe{Size: portProbeSize})
+		sendDatagrams := func(length time.Duration) {
+			for elapsed := time.Duration(0); elapsed < length; elapsed += step {
+				for len(repliesDue) > 0 && repliesDue[0] <= f.now {
+					repliesDue = repliesDue[1:]
+					f.reply(Probe{Size: portProbeSize})
+				}
+				if elapsed%(600*time.Millisecond) == 0 {
+					f.CheckDatagramPort(f.now)
+				}
+				f.run(step)
 			}
-			return probes
 		}
-		check()
-		if probes := check(); probes != 1 {
-			t.Errorf("with a round trip of %v, the second check tried %d ports", rtt, probes)
+		sendDatagrams(6 * time.Second)
+		rotations := f.ports.rotations[gid.Datagram]
+		sendDatagrams(6 * time.Second)
+		if more := f.ports.rotations[gid.Datagram] - rotations; more != 0 || f.out.rtt != rtt {
+			t.Errorf("a round trip of %v is measured as %v, and the port rotated %d more times", rtt, f.out.rtt, more)
 		}
 	}
 }

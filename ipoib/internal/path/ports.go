@@ -23,7 +23,7 @@ const (
 	firstPortTimeout = 200 * time.Millisecond
 	nextPortTimeout  = 75 * time.Millisecond
 	maxPortProbes    = 12
-	// A reply that takes maxPortRTT is not trusted to give the round trip.
+	// A reply that takes maxPortRTT or longer is probably from a stall, and gives no round trip.
 	maxPortRTT = 2 * time.Second
 )
 
@@ -37,6 +37,7 @@ type sourcePorts struct {
 	probes        int // sent by the running check of the datagram port; 0 if there is none
 	probeSent     roce.Time
 	probeDeadline roce.Time
+	nextCheck     roce.Time // the earliest start of another check
 }
 
 type sentMessage struct {
@@ -91,7 +92,7 @@ func (p *Path) DatagramRotation() gid.Rotation {
 // CheckDatagramPort probes the source port of IP datagrams, and rotates it until
 // a probe is answered.
 func (p *Path) CheckDatagramPort(now roce.Time) {
-	if p.ports.probes == 0 && p.State() == Live {
+	if p.ports.probes == 0 && now >= p.ports.nextCheck && p.State() == Live {
 		p.ports.probe(now, firstPortTimeout)
 	}
 }
@@ -120,9 +121,14 @@ func (s *sourcePorts) probe(now roce.Time, timeout time.Duration) {
 	s.out.send(Probe{Kind: PortProbe, Size: portProbeSize})
 }
 
-// answered ends the check, and measures the round trip for a path that has no connection
-// to do so. A reply to an earlier probe gives too short a time, which the last reply corrects.
+// answered ends the check, and measures the round trip, which a path without a connection
+// learns in no other way. A reply to an earlier probe gives too short a time, which the
+// last reply corrects.
 func (s *sourcePorts) answered(now roce.Time) {
+	// If the check has already ended, replies are arriving late, and a new check would take one for its own.
+	if s.probes == 0 {
+		s.nextCheck = s.probeSent.Add(maxPortRTT)
+	}
 	s.stopCheck()
 	if rtt := now.Sub(s.probeSent); rtt < maxPortRTT {
 		s.out.rtt = rtt
