@@ -32,7 +32,7 @@ const (
 
 func handler(source Source) http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", newMetricsHandler(source))
+	mux.Handle("GET /metrics", ignoreHalfClose(newMetricsHandler(source)))
 	mux.Handle("GET /healthz", newHealthHandler(source.Health))
 	mux.Handle("GET /readyz", newHealthHandler(func() error {
 		if source.Ready == nil {
@@ -44,6 +44,14 @@ func handler(source Source) http.Handler {
 		mux.Handle("GET /probe", source.Probe)
 	}
 	return mux
+}
+
+// ignoreHalfClose keeps a request's context from ending when the client shuts down its
+// sending side, as nc does. The handler must bound its own time.
+func ignoreHalfClose(h http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		h.ServeHTTP(w, r.WithContext(context.WithoutCancel(r.Context())))
+	})
 }
 
 // A metricsHandler serves /metrics. It is not promhttp's handler, because that encodes and
@@ -80,8 +88,7 @@ func (h *metricsHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, fmt.Sprintf("%d scrapes are already in progress; try again later", maxScrapes), http.StatusServiceUnavailable)
 		return
 	}
-	// The request's own context ends if the client shuts down its sending side, as nc does.
-	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
+	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
 	defer cancel()
 	format := expfmt.NegotiateAccept(r.Header, expfmt.DefaultAcceptedFormats()...)
 	err := h.pages[format.FormatType()].read(ctx, func(page []byte) {
@@ -148,5 +155,5 @@ func newHealthHandler(health func() error) http.Handler {
 		}
 		fmt.Fprintln(w, "ok")
 	}
-	return http.TimeoutHandler(http.HandlerFunc(check), requestTimeout, timeoutMessage+"\n")
+	return ignoreHalfClose(http.TimeoutHandler(http.HandlerFunc(check), requestTimeout, timeoutMessage+"\n"))
 }

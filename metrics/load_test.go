@@ -1,14 +1,15 @@
 package metrics
 
 import (
+	"bufio"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
 	"runtime"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -176,19 +177,59 @@ func TestProtobufIsServedOnRequest(t *testing.T) {
 }
 
 // nc and socat shut down their sending side after the request, which cancels its context.
-func TestAClientThatHalfClosesGetsTheWholePage(t *testing.T) {
-	serve(t, sourceWithPeers(10, func() { time.Sleep(20 * time.Millisecond) }))
+func TestAClientThatHalfClosesIsServed(t *testing.T) {
+	pause := func() { time.Sleep(20 * time.Millisecond) }
+	source := sourceWithPeers(200, pause)
+	source.Health = func() error {
+		pause()
+		return nil
+	}
+	serve(t, source)
+	var clients sync.WaitGroup
+	for _, path := range []string{"/metrics", "/metrics", "/metrics", "/healthz"} {
+		clients.Go(func() {
+			if err := getAndHalfClose(path); err != nil {
+				t.Errorf("%s: %v", path, err)
+			}
+		})
+	}
+	clients.Wait()
+}
+
+func getAndHalfClose(path string) error {
 	conn, err := net.Dial("tcp", loadAddr)
 	if err != nil {
-		t.Fatal(err)
+		return err
 	}
 	defer conn.Close()
-	_, writeErr := io.WriteString(conn, "GET /metrics HTTP/1.0\r\n\r\n")
+	_, writeErr := fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", path)
 	if err := errors.Join(writeErr, conn.(*net.TCPConn).CloseWrite()); err != nil {
-		t.Fatal(err)
+		return err
 	}
-	response, err := io.ReadAll(conn)
-	if err != nil || !strings.Contains(string(response), "ipoibd_peer_info") {
-		t.Errorf("got %.200q and %v", response, err)
+	response, err := http.ReadResponse(bufio.NewReader(conn), nil)
+	if err != nil {
+		return err
 	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return errors.New(response.Status)
+	}
+	_, err = io.Copy(io.Discard, response.Body) // This fails if the body is shorter than stated.
+	return err
+}
+
+func TestResponsesShareOneRate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h := newMetricsHandler(Source{})
+		page := make([]byte, sendBytesPerSecond/100)
+		began := time.Now()
+		var responses sync.WaitGroup
+		for range 10 {
+			responses.Go(func() { h.send(io.Discard, page) })
+		}
+		responses.Wait()
+		if took := time.Since(began).Round(10 * time.Millisecond); took != 100*time.Millisecond {
+			t.Errorf("a tenth of a second's bytes took %v", took)
+		}
+	})
 }
