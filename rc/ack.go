@@ -136,7 +136,7 @@ func (rq *requester) measureRTT(now roce.Time, d delivery) {
 	rtt := max(now.Sub(d.sentAt), 1)
 	// Even a doubtful sample may mean a longer path, for which the window must grow at once.
 	rq.congestion.onRTT(rtt, rq.rtt.latest)
-	// If the timer has expired but its probe has not left, this end has been stalled.
+	// If the timer has expired and no tail loss probe has been sent yet, this process has been stalled.
 	overdue := now >= rq.retry.timeoutAt || rq.retry.probeDue
 	if rq.Selective && overdue {
 		rq.samples.lastBeforePause = rq.flight.order

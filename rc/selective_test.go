@@ -308,14 +308,18 @@ func TestPlainConnectionIgnoresRuns(t *testing.T) {
 // The worker of a process that was stopped reads the waiting acknowledgements before it sends.
 func TestAStallOfTheSenderIsNotTakenForARoundTrip(t *testing.T) {
 	const packets = 8
-	p := inFlightPeer(t, packets)
-	before := p.qp.RTT()
-	p.now = p.now.Add(3 * time.Second)
-	p.qp.Advance(p.now)
-	for n := 1; n <= packets; n++ {
-		p.ack(n)
-	}
-	if p.qp.requester.flight.count != 0 || p.qp.RTT() != before {
-		t.Errorf("the RTT went from %v to %v, with %d packets in flight", before, p.qp.RTT(), p.qp.requester.flight.count)
+	for _, timersFirst := range []bool{false, true} {
+		p := inFlightPeer(t, packets)
+		before := p.qp.RTT()
+		p.now = p.now.Add(3 * time.Second)
+		if timersFirst {
+			p.qp.Advance(p.now)
+		}
+		for n := 1; n <= packets; n++ {
+			p.ack(n)
+		}
+		if p.qp.requester.flight.count != 0 || p.qp.RTT() != before {
+			t.Errorf("the RTT went from %v to %v, with %d packets in flight", before, p.qp.RTT(), p.qp.requester.flight.count)
+		}
 	}
 }
