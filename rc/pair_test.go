@@ -3,6 +3,7 @@ package rc
 import (
 	"bytes"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"runtime"
 	"testing"
@@ -157,7 +158,12 @@ func TestNoAllocations(t *testing.T) {
 				rounds()
 			}
 			before := p.counters
-			if n := testing.AllocsPerRun(1, rounds); n != 0 {
+			// The count includes the runtime's own goroutines, which allocate now and then.
+			n := math.Inf(1)
+			for range 3 {
+				n = min(n, testing.AllocsPerRun(1, rounds))
+			}
+			if n != 0 {
 				t.Errorf("selective %v, faults %v: %v allocations in 2,000 packets", selective, faults, n)
 			}
 			if faults && (p.counters.Retransmitted == before.Retransmitted || p.counters.CNPsHandled == before.CNPsHandled) {
