@@ -38,8 +38,8 @@ func newPageCache(render func(io.Writer) error) *pageCache {
 	return &pageCache{render: render, lock: make(chan struct{}, 1), page: new(renderedPage)}
 }
 
-// read calls use with the text of a current page, which use must not keep. It returns the
-// rendering's error, or ctx's if ctx ends while another request is rendering.
+// read calls use with the text of a current page. The text is valid only during that call.
+// It returns the rendering's error, or ctx's if ctx ends while another request is rendering.
 func (c *pageCache) read(ctx context.Context, use func(text []byte)) error {
 	p, err := c.acquire(ctx)
 	if err != nil {

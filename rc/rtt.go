@@ -57,13 +57,13 @@ func (r *rttEstimator) probeTimeout() time.Duration {
 	return r.smoothed + max(4*r.variance, timerGranularity) + maxAckDelay
 }
 
-// After maxDoubtfulRounds round trips with only doubtful samples, those are used.
+// Doubtful samples are used once maxDoubtfulRounds round trips have given no other.
 const maxDoubtfulRounds = 3
 
 // sampleFilter extends Karn's rule to selective repair. When the sender pauses for half an RTT
 // and then resends, the reply may report older packets whose first acknowledgement was lost.
 // A sample from those is doubtful: it may include the pause, and make the next pause longer.
-// So is one from an acknowledgement that waited to be read while the sender was stalled.
+// A sample is also doubtful if its acknowledgement arrived while the sender was stalled.
 //
 // After a rise of the RTT every sample may seem doubtful, so the filter lets them pass once
 // several round trips have given no other.

@@ -121,11 +121,12 @@ func (s *sourcePorts) probe(now roce.Time, timeout time.Duration) {
 	s.out.send(Probe{Kind: PortProbe, Size: portProbeSize})
 }
 
-// answered ends the check, and measures the round trip, which a path without a connection
-// learns in no other way. A reply to an earlier probe gives too short a time, which the
-// last reply corrects.
+// answered ends the check, and takes the time since the latest probe as the round trip.
+// Without a connection, the probes' timeouts have no other measurement to use. If the reply
+// is to an earlier probe, the time is too short, and the reply to the latest one corrects it.
 func (s *sourcePorts) answered(now roce.Time) {
-	// If the check has already ended, replies are arriving late, and a new check would take one for its own.
+	// A reply after the end of a check shows that others may still be on their way.
+	// The next check waits for them, so that it does not mistake one for its own reply.
 	if s.probes == 0 {
 		s.nextCheck = s.probeSent.Add(maxPortRTT)
 	}
